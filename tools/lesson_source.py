@@ -14,6 +14,7 @@ from autograd_clinic.teaching.pictures import inline_html
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = ROOT / "notebooks" / "sources"
 ANSWER_TAGS = ("solution", "hidden-solution", "also-right", "tempting", "also-wrong")
+HIDDEN_CODE = ("driver", "conditions")
 CLAIM = "# Makes sure that what the lesson says here is true.\n"
 DIFF = re.compile(r"```diff\n(.*?)\n```", re.DOTALL)
 PYTHON = re.compile(r"```python\n(.*?)\n```", re.DOTALL)
@@ -73,8 +74,8 @@ def to_notebook(cells: list[NotebookNode]) -> NotebookNode:
         elif tag == "folded":
             folded_away = {"tags": [tag, "hide-input"], "jupyter": {"source_hidden": True}}
             shown.append(nbformat.v4.new_code_cell(FOLDED + cell.source, metadata=folded_away))
-        elif cell.cell_type == "code" and tag != "driver":
-            tags = {"tags": cell.metadata.tags} if tag else {}
+        elif cell.cell_type == "code" and tag not in HIDDEN_CODE:
+            tags = {"tags": [t for t in cell.metadata.tags if t != "any-layers"]} if tag else {}
             shown.append(nbformat.v4.new_code_cell(cell.source, metadata=tags))
     # An id follows its cell's text, so a rebuild changes few lines and nbgitpuller can merge it.
     seen: list[str] = []
@@ -139,8 +140,10 @@ def answers(cells: list[NotebookNode]) -> dict[str, dict]:
                 raise ValueError(f'A new check("NN.N") must follow this exercise:\n{cell.source}')
             current = found[call[1]] = {"starter": cell.source, "hint": []}
             current.update({name: [] for name in ANSWER_TAGS})
-        elif tag == "driver":
-            current["driver"] = cell.source
+            if "any-layers" in cell.metadata.tags:
+                current["any_layers"] = True
+        elif tag in HIDDEN_CODE:
+            current[tag] = cell.source
         elif tag == "hint":
             current["hint"].append(cell.source)
         elif tag in ANSWER_TAGS:
@@ -167,7 +170,7 @@ def to_exercises(cells: list[NotebookNode]) -> dict[str, dict]:
             "starter": parts["starter"],
             "solutions": [solution["code"] for solution in parts["solution"]],
             "tempting": parts["tempting"],
-            **({"driver": parts["driver"]} if "driver" in parts else {}),
+            **{key: parts[key] for key in (*HIDDEN_CODE, "any_layers") if key in parts},
         }
         for number, parts in answers(cells).items()
     }

@@ -51,10 +51,11 @@ show_progress()
 #
 # Save with **Ctrl+S** (on a Mac, **Cmd+S**). A saved lesson keeps your answers and its outputs, but
 # not its variables. So after a restart, a cell in the middle gives a `NameError`. Click that cell,
-# choose **Run > Run All Above Selected Cell**, and carry on when those cells have finished.
+# choose **Run > Run All Above Selected Cell**, and carry on when those cells have finished. An
+# unfinished exercise doesn't stop them.
 #
-# In VS Code, the command is *Execute Above Cells*. If your editor stops at a cell that is meant to
-# fail, go on from the cell after it.
+# In VS Code, the command is *Execute Above Cells*. If your editor stops at an exercise, or at a cell
+# that is meant to fail, go on from the cell after it.
 #
 # Each `check` adds a line to `progress.jsonl`, in this folder: the time, the exercise, whether it
 # passed, a short form of a wrong answer, and a checksum of your cell. The course sends it nowhere.

@@ -427,8 +427,8 @@ for step in (1, 2):
 #
 # ## Practice
 #
-# Each exercise's cell only defines a function. The check calls it, and compares its gradients with
-# the right ones. Any right fix passes.
+# Each exercise's cell only defines a function. The check calls it, and tests its gradients. In every
+# repair, keep the program's layers, data and loss. The optimizer and its rate are yours to change.
 #
 # ### Exercise 2: repair (5 minutes)
 #

@@ -138,7 +138,7 @@ small.shape, skip.shape
 # | 1. Shrink the skip to half its size. | `F.max_pool2d` | (1, 16, 16, 16) |
 # | 2. Concatenate the channels, `x` first. | `torch.cat` | (1, 32, 16, 16) |
 # | 3. `merge` them back to `width` channels. | a 3×3 `nn.Conv2d`, padding 1 | (1, 16, 16, 16) |
-# | 4. Enlarge the result to the skip's size. | `F.interpolate` | (1, 16, 32, 32) |
+# | 4. Enlarge the result to the skip's size. | `F.interpolate`, in any mode | (1, 16, 32, 32) |
 # | 5. Run a residual block, `main`. | `Residual` | (1, 16, 32, 32) |
 
 
@@ -186,6 +186,34 @@ def examples():
 # ```
 # In the backward pass, `torch.cat` splits the gradient: one half of the channels goes to `x`, and
 # the other half to `skip`.
+
+# %% [markdown] tags=["hidden-solution"]
+# ```diff
+# -        return self.main(F.interpolate(x, size=skip.shape[2:]))
+# +        return self.main(F.interpolate(x, skip.shape[2:], mode="bilinear"))
+# ```
+# Another mode.
+
+# %% [markdown] tags=["hidden-solution"]
+# ```diff
+# -        return self.main(F.interpolate(x, size=skip.shape[2:]))
+# +        return self.main(F.interpolate(x, skip.shape[2:], mode="bilinear", align_corners=True))
+# ```
+# Another mode.
+
+# %% [markdown] tags=["hidden-solution"]
+# ```diff
+# -        return self.main(F.interpolate(x, size=skip.shape[2:]))
+# +        return self.main(F.interpolate(x, skip.shape[2:], mode="bicubic"))
+# ```
+# Another mode.
+
+# %% [markdown] tags=["hidden-solution"]
+# ```diff
+# -        return self.main(F.interpolate(x, size=skip.shape[2:]))
+# +        return self.main(F.interpolate(x, skip.shape[2:], mode="bicubic", align_corners=True))
+# ```
+# Another mode.
 
 # %% [markdown] tags=["also-right"]
 # ```diff
@@ -725,7 +753,7 @@ browse(
 # with a gradient for every weight.
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "any-layers"]
 class TinyUNet(nn.Module):
     def __init__(self):
         super().__init__()
@@ -801,7 +829,7 @@ check("02.2")
 # make it learn. (`nn.PReLU` is a ReLU with a learned slope for negative inputs.)
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "any-layers"]
 class Refiner(nn.Module):
     def __init__(self):
         super().__init__()

@@ -601,6 +601,21 @@ def train_my_reader():
 # %%
 check("03.2")
 
+
+# %% tags=["conditions"]
+def comparisons():
+    model = MunkresNet(MyReader, hidden=4)
+    train = make_costs(8, seed=1, rows=2, columns=2)[0]
+    model(train)
+    if getattr(model.rows, "state", None) is not None:
+        try:
+            model(train[:3])
+        except RuntimeError:
+            raise AssertionError(
+                "It trains, but a smaller batch fails: the reader keeps a state for 8 matrices."
+            ) from None
+
+
 # %% [markdown] tags=["hint"]
 # The hidden state summarises what the GRU has read. When batch 2 starts, what has it read?
 
@@ -808,8 +823,12 @@ axes.legend()
 show(figure, alt="The error at each position, after a detach and after a reset.")
 
 # %% tags=["claim"]
-assert errors["detach"].max() < 0.1
-assert errors["reset"][3:].max() < 0.1 and errors["reset"][:3].min() > 0.8
+assert errors["detach"].max() < 0.1, (
+    "With a detach, the network should get every position of a chunk right."
+)
+assert errors["reset"][3:].max() < 0.1 and errors["reset"][:3].min() > 0.8, (
+    "With a reset, the first three positions should be wrong, and only those."
+)
 
 # %% [markdown]
 # With a detach, the hidden state's numbers flow forward through the whole stream, while each backward

@@ -646,8 +646,12 @@ show(
 )
 
 # %% tags=["claim"]
-assert all(torch.allclose(gradient, right[0]) for gradient in ours)
-assert not torch.allclose(right[1], right[0], atol=0.5)
+assert all(torch.allclose(gradient, right[0]) for gradient in ours), (
+    "The port should give step 1's gradient at every step."
+)
+assert not torch.allclose(right[1], right[0], atol=0.5), (
+    "The right gradients of steps 1 and 2 should differ."
+)
 
 # %% [markdown]
 # In the top row, the gradient follows the digits. In the bottom row, every step gets the numbers of
@@ -744,6 +748,25 @@ def train_my_port():
 
 # %%
 check("04.2")
+
+
+# %% tags=["conditions"]
+def comparisons():
+    try:
+        criterion = MyCriterion()
+    except TypeError:  # It may have been given arguments.
+        return
+    outputs = [torch.rand(4, 20, 8, 8, requires_grad=True) for _ in range(2)]
+    first, _ = (criterion(output, TRUTH[:4]) for output in outputs)
+    got, right = (
+        torch.autograd.grad(loss, outputs[0])[0]
+        for loss in (first, plain_loss(outputs[0], TRUTH[:4]))
+    )
+    assert torch.allclose(got, right, atol=1e-5), (
+        "It trains. But after two calls, a backward from the first loss alone gives a wrong "
+        "gradient. Each node must read the tensors that its own call saved."
+    )
+
 
 # %% [markdown] tags=["hint"]
 # `Cube` needed no criterion. Where did its `backward` find `x`?
@@ -876,7 +899,9 @@ from torch.autograd import gradcheck
 torch.manual_seed(0)
 small_truth = TRUTH[:2, :, 2:4, 4:6].double()
 small_output = torch.empty(2, 20, 2, 2).double().uniform_(0.4, 0.8).requires_grad_()
-assert small_truth[:, 4].sum(dim=(1, 2)).tolist() == [0, 1]
+assert small_truth[:, 4].sum(dim=(1, 2)).tolist() == [0, 1], (
+    "The check needs one image with a digit and one without."
+)
 
 constants = target_and_factor(small_output, small_truth)
 gradcheck(YoloLoss.apply, (small_output, *constants))
@@ -1218,7 +1243,9 @@ for step in progress:
     optimizer.step()
     curve.append(loss.item())
     progress.plot(loss=loss.item())
-assert min(curve) < curve[0] < curve[-1] / 2
+assert min(curve) < curve[0] < curve[-1] / 2, (
+    "With the stale gradient, the loss should fall and then climb."
+)
 
 # %% [markdown]
 # A correct gradient shrinks as the output nears its target. This one never changes, so it keeps
@@ -1259,7 +1286,9 @@ table(
 # %%
 passed = gradcheck(yolo_loss, (small_output, small_truth), raise_exception=False)
 print("passed:", passed)
-assert not passed
+assert not passed, (
+    "gradcheck should fail, since the IoU target is left out of the gradient."
+)
 
 # %% [markdown]
 # The check fails, although `backward` is right. Changing a box changes its IoU. Finite differences
@@ -1291,7 +1320,9 @@ raw = YoloTiny()(images)
 should_rise = target_and_factor(raw.relu(), truth)[0] > raw.relu()
 stuck = (gradient[should_rise] == 0).float().mean().item()
 print(f"share with no gradient: {stuck:.2f}")
-assert stuck > 0.05
+assert stuck > 0.05, (
+    "A final ReLU should leave over 5% of these outputs with no gradient."
+)
 
 # %% [markdown]
 # Those outputs get no push towards their targets. The YOLO paper's last layer has no activation,

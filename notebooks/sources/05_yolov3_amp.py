@@ -661,7 +661,9 @@ y[:] = y.sigmoid()  # overwrites it with [0.5, 0.88]
 
 print("without the write:       ", right)
 print("with the write, no check:", unchecked)
-assert right[0] == 0 and unchecked[0] == 0.25
+assert right[0] == 0 and unchecked[0] == 0.25, (
+    "The write should turn the first gradient from 0 into 0.25."
+)
 
 # %% [markdown]
 # The ReLU's backward found 0.5 where it had saved 0. So it let a gradient of 0.25 through, where
@@ -819,7 +821,9 @@ def backward_runs(loss):
     try:
         loss.backward()
     except RuntimeError as error:
-        assert "modified by an inplace operation" in str(error)
+        assert "modified by an inplace operation" in str(error), (
+            "Backward failed with another error than the in-place one."
+        )
         return "no: in-place error"
     return "yes"
 
@@ -854,7 +858,9 @@ images, targets = batch(step=1)
 outputs = ending_in(nn.Identity())(images)
 first, second = [yolo_loss(outputs, targets).item() for _ in range(2)]
 print(f"first {first:.2f}, second {second:.2f}")
-assert abs(first - second) > 0.01
+assert abs(first - second) > 0.01, (
+    "The first call should change the outputs, and so the second loss."
+)
 
 # %% [markdown]
 # The second call took the sigmoid of a sigmoid. Any code that draws
@@ -925,7 +931,7 @@ lowest = YoloV3(Head)(SCENES.images[:2])[2][..., 0].sigmoid().min()
 lowest.item()
 
 # %% tags=["claim"]
-assert lowest == 0.5
+assert lowest == 0.5, "After a ReLU, the lowest probability should be 0.5."
 
 # %% [markdown]
 # A head needs negative outputs too, for example for a box that is smaller than its anchor. So it
@@ -1003,7 +1009,9 @@ for step in Progress(16, "Training with a scaler"):
     updated.append(not torch.equal(weight, before))
 
 show(plot_scales(scales, updated), alt="The scale at each step, and the updates.")
-assert not updated[0] and sum(updated) >= 5
+assert not updated[0] and sum(updated) >= 5, (
+    "The scaler should skip step 1, and later let steps through."
+)
 
 # %% [markdown]
 # When a gradient is infinite, the scaler skips the update and halves the scale. A few skipped steps
@@ -1172,6 +1180,14 @@ check("05.3")
 
 # %% [markdown] tags=["tempting"]
 # ```diff
+# -        gate = self.gate(x).sigmoid()
+# +        gate = self.gate(x).sigmoid().clone()
+# ```
+# The clone protects what the sigmoid saved. But the write goes through `detach()`, so no node records
+# it, and the top row still sends a gradient to the gate. Write into `gate` itself.
+
+# %% [markdown] tags=["tempting"]
+# ```diff
 # -        x += 1
 # +        x = x + 1
 # ```
@@ -1231,6 +1247,16 @@ def fit_one_batch():
 
 # %%
 check("05.4")
+
+
+# %% tags=["conditions"]
+def remark():
+    target = torch.ones(1, 3, 4, 4, 5)
+    size_loss(torch.zeros(1, 3, 4, 4, 15), target)
+    return (
+        "But `size_loss` still writes into its `target`, so every caller must pass a copy."
+    ) * bool(target._version)
+
 
 # %% [markdown] tags=["hint"]
 # A loss should never modify its arguments. Print `target._version` at each step.

@@ -284,7 +284,7 @@ show(
     plots.plot_positives(IMAGES[2], OBJECTS[2][0], positives),
     alt="Three digits with their boxes, and the positive anchors.",
 )
-assert len(positives) == 3
+assert len(positives) == 3, "This scene should have three positive anchors."
 
 # %% [markdown]
 # In this scene, only 3 of the 576 anchors are positive. To give them more weight, each step uses a
@@ -835,7 +835,9 @@ costs = {way: cost(way) for way in ("frozen", "fine-tuned", "`retain_graph=True`
 table(["", "billions of operations in one step"], list(costs.items()))
 
 # %% tags=["claim"]
-assert [round(one / costs["frozen"]) for one in costs.values()] == [1, 3, 6]
+assert [round(one / costs["frozen"]) for one in costs.values()] == [1, 3, 6], (
+    "The three ways should cost about 1, 3 and 6 times the frozen one."
+)
 
 # %% [markdown]
 # ### The same as the package
@@ -1107,7 +1109,7 @@ check("06.3")
 #
 # This RPN has one convolution for all five numbers. It ran for its author, who fed it one scene at
 # a time. It has three faults, and only one of them raises an error. Compare it with
-# [our RPN](#The-RPN), and mend all three in `forward`.
+# [our RPN](#The-RPN), and mend all three in `forward`, for any number of scenes.
 
 
 # %% tags=["exercise"]
@@ -1130,6 +1132,19 @@ def train_one_head():
 
 # %%
 check("06.4")
+
+
+# %% tags=["conditions"]
+def comparisons():
+    for scenes in (1, 3):
+        try:
+            shape = OneHeadRPN()(torch.zeros(scenes, 32, 8, 8))[0].shape
+        except RuntimeError:
+            shape = None
+        assert shape == (scenes, 576), (
+            f"It trains, but not on a batch of {scenes}. Take the size from `features`."
+        )
+
 
 # %% [markdown] tags=["hint"]
 # Call `train_one_head()` in a new cell. The error is about the batch size.

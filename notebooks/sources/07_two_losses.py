@@ -306,7 +306,9 @@ for text in ["fake", "fake.detach()"]:
     rows.append([f"`discriminator({text})`", *sizes])
 
 table(["`d_loss` uses", "discriminator's gradient", "generator's gradient"], rows)
-assert rows[0][1] == rows[1][1] and rows[1][2] is None
+assert rows[0][1] == rows[1][1] and rows[1][2] is None, (
+    "The detach should change only the generator's gradient, to None."
+)
 
 # %% [markdown]
 # The discriminator's gradient is unchanged, and backward no longer enters the generator.
@@ -362,7 +364,9 @@ for option in ["retain_graph", "create_graph"]:
 table(["", "penalty", "it has a graph", "its gradient"], penalties)
 
 # %% tags=["claim"]
-assert [row[3] for row in penalties] == [0, 6]
+assert [row[3] for row in penalties] == [0, 6], (
+    "The penalty should reach no weight without create_graph, and six with it."
+)
 
 # %% [markdown]
 # `create_graph=True` records a computation graph of the backward pass itself. It also implies
@@ -846,10 +850,10 @@ check("07.2")
 # ### Exercise 3: repair (4 minutes)
 #
 # This physics-informed network (PINN) should learn a curve that starts at 1, and whose slope is always
-# minus its height. The loop runs, but its gradient is wrong.
+# minus its height. The loop runs, but its gradient is wrong. Repair it, and keep the loss.
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "any-layers"]
 def train_decay():
     curve = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1))
     optimizer = torch.optim.SGD(curve.parameters(), lr=0.05)
@@ -905,7 +909,8 @@ check("07.3")
 #
 # One encoder feeds two heads. One head reconstructs the point, and the other tells whether it lies in
 # the upper half. Both losses should train the encoder. There is no error, and every weight gets a
-# gradient. Yet one of the losses teaches the encoder nothing.
+# gradient. Yet one of the losses teaches the encoder nothing. Repair that, with one update
+# of each weight in a step.
 
 
 # %% tags=["exercise"]

@@ -110,7 +110,9 @@ def report(models):
 
 correct = trained(SpiralNet)
 report({"untrained": trained(SpiralNet, steps=0), "correct": correct})
-assert loss_of(correct, TEST) < 0.1
+assert loss_of(correct, TEST) < 0.1, (
+    "The correct network should reach a held-out loss under 0.1."
+)
 
 # %% [markdown]
 # ## Wrong gradients
@@ -279,8 +281,12 @@ rows = [[name, good[name], bad[name]] for name in good]
 table(["error of", "correct", "`.data`"], rows)
 
 # %% tags=["claim"]
-assert max(good.values()) < 1e-4 and bad["head.weight"] < 1e-4
-assert bad["first.weight"] > 0.05 and bad["second.weight"] > 0.05
+assert max(good.values()) < 1e-4 and bad["head.weight"] < 1e-4, (
+    "The correct network, and the faulty one's head, should have right gradients."
+)
+assert bad["first.weight"] > 0.05 and bad["second.weight"] > 0.05, (
+    "The write should make the gradients of both earlier layers wrong."
+)
 
 # %% [markdown]
 # `diagnose()` watches the writes themselves, so it can name the line and mark the node.
@@ -326,7 +332,9 @@ class CtxNet(SpiralNet):
 # %%
 ctx_errors = gradient_errors(trained(CtxNet, steps=0), train)
 table(["error of", "`ctx.result`"], list(ctx_errors.items()))
-assert ctx_errors["second.weight"] > 0.05
+assert ctx_errors["second.weight"] > 0.05, (
+    "The write should make the second layer's gradient wrong."
+)
 
 # %% [markdown]
 # Here is the Function with `save_for_backward`. We try it with the `+=`, and with a plain `+`.
@@ -388,7 +396,9 @@ report({"correct": correct, "`.data`": with_data, "`ctx.result`": with_ctx})
 
 # %% tags=["claim"]
 for faulty in (with_data, with_ctx):
-    assert 2 * loss_of(correct, TEST) < loss_of(faulty, TEST) < 0.9
+    assert 2 * loss_of(correct, TEST) < loss_of(faulty, TEST) < 0.9, (
+        "Each faulty network should learn, but less than the correct one."
+    )
 
 # %% [markdown]
 # Move the slider to compare the three networks during training. Blue is where a network answers 1.
@@ -451,7 +461,9 @@ for rate in (0.001, 0.01, 0.1):
     rows.append([str(rate), max(errors.values())])
 
 table(["learning rate", "largest error"], rows)
-assert 1e-3 < rows[0][1] < rows[1][1] < rows[2][1]
+assert 1e-3 < rows[0][1] < rows[1][1] < rows[2][1], (
+    "The gradient's error should grow with the learning rate."
+)
 
 # %% [markdown]
 # The error grows with the size of the update. Here is a full training at our rate of 0.01.
@@ -459,7 +471,9 @@ assert 1e-3 < rows[0][1] < rows[1][1] < rows[2][1]
 # %%
 head_first = trained(SpiralNet, train_head_first)
 report({"correct": correct, "fused early step": head_first})
-assert loss_of(head_first, TEST) < 0.1
+assert loss_of(head_first, TEST) < 0.1, (
+    "This wrong gradient should still reach a held-out loss under 0.1."
+)
 
 # %% [markdown]
 # Here the wrong gradient did no visible harm. Another network or a higher rate may be less lucky, so a good score
@@ -549,7 +563,9 @@ print("cut:    ", *without_gradient(SpiralNet(), train_covered))
 untrained = trained(SpiralNet, steps=0)
 after_covered = trained(SpiralNet, train_covered)
 report({"untrained": untrained, "cut graph, 400 steps": after_covered})
-assert loss_of(after_covered, TEST) == loss_of(untrained, TEST)
+assert loss_of(after_covered, TEST) == loss_of(untrained, TEST), (
+    "With the graph cut, training should change no weight."
+)
 
 # %% [markdown]
 # The fix is to stay in PyTorch from the weights to the loss. A loss never needs
@@ -661,7 +677,7 @@ for _ in Progress(4):
 
 history.clear()
 table(["steps", "saved tensors that the history holds, in MB"], rows)
-assert 15 < rows[-1][1] < 25
+assert 15 < rows[-1][1] < 25, "After 100 steps, the history should hold about 20 MB."
 
 # %% [markdown]
 # That is 0.2 MB for each step, from a network of 337 weights. It would fill 1 GB in about 5,000
@@ -724,7 +740,9 @@ for index in Progress(len(CASES), "Checking"):
     passed = [right, not without_gradient(net(), loop), not nodes_per_step(net(), loop)]
     verdicts.append([name, *("yes" if one else "no" for one in passed)])
 table(["", "1: right gradients", "2: none missing", "3: flat memory"], verdicts)
-assert ["no" in row for row in verdicts] == [False] + [True] * 5
+assert ["no" in row for row in verdicts] == [False] + [True] * 5, (
+    "The correct program should pass every check, and each fault should fail one."
+)
 
 # %% [markdown]
 # Each fault fails a check, and no one check finds them all. The checks tell you that something is
@@ -815,7 +833,7 @@ check("08.2")
 # ### Exercise 3: find the fault (6 minutes)
 #
 # This network scales each point's features to length 1 before its head. Its loss falls, and levels
-# off far too high. Which check tells you why?
+# off far too high. Find the check that tells you why, and repair it. Keep the scaling.
 
 
 # %% tags=["exercise"]
@@ -912,6 +930,14 @@ def train_bowl():
 
 # %%
 check("08.4")
+
+
+# %% tags=["conditions"]
+def comparisons():
+    model = BowlNet()
+    wanted = 0.9 + 0.1 * loss_of(model).item()
+    yield "after one step, the smoothed loss", train_smoothed(model, steps=1), wanted
+
 
 # %% [markdown] tags=["hint"]
 # Check 1 fails for `second` and `first`. What does `Square.backward` read, and what happens to that

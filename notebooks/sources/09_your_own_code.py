@@ -115,7 +115,7 @@ check("09.1")
 # 1. Run its cell, which only defines a function. Then call that, as in `case_a()`, in a new cell.
 # 2. Name the cause and the faulty line before you edit.
 # 3. Edit the cell, run it, and run the check. Any right fix passes, if it keeps the program's data,
-#    classes, starting weights and optimizer.
+#    classes, layers and loss.
 #
 # ### Case A (3 minutes)
 #
@@ -827,7 +827,9 @@ with diagnose() as run:
         optimizer.step()
         total += loss
 
-assert run.findings[0].cause == "accumulated-loss"
+assert run.findings[0].cause == "accumulated-loss", (
+    "The diagnosis should name the running total."
+)
 run
 
 # %% [markdown]
@@ -941,7 +943,9 @@ def loss_fn():
 
 
 result = check_gradients(loss_fn, model)
-assert result.wrong == ["0.weight", "0.bias"]
+assert result.wrong == ["0.weight", "0.bias"], (
+    "The detach should make only the first layer's gradients wrong."
+)
 result
 
 # %% [markdown]

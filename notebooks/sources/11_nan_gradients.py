@@ -190,7 +190,9 @@ snapshot("Update 2: every weight is NaN.")
 flip_through(moments, still=2)
 
 # %% tags=["claim"]
-assert all(parameter.isnan().all() for parameter in model.parameters())
+assert all(parameter.isnan().all() for parameter in model.parameters()), (
+    "By now, the NaN should have reached every weight."
+)
 
 # %% [markdown]
 # Move the slider to watch the NaN spread. A NaN weight never recovers, so after a fix you must
@@ -358,8 +360,12 @@ gradients = ["gradient of `conv1`", "of the head's width", "of its confidence"]
 table(["after one step", "finite weights", *gradients], rows)
 
 # %% tags=["claim"]
-assert [row[1] for row in rows] == ["no"] * 4 + ["yes"]
-assert str(rows[2][4]) == "nan" and rows[4][2] == rows[4][3] == 0 < rows[4][4]
+assert [row[1] for row in rows] == ["no"] * 4 + ["yes"], (
+    "Only the last attempt should leave the weights finite."
+)
+assert str(rows[2][4]) == "nan" and rows[4][2] == rows[4][3] == 0 < rows[4][4], (
+    "Clipping should spread the NaN, and nan_to_num should zero the sizes' gradients."
+)
 
 # %% [markdown]
 # A lower rate and clipping help when gradients are finite but too large. Here clipping even spreads
@@ -471,7 +477,9 @@ guesses |= {name: digit_sizes(output) for name, output in outputs.items()}
 off = {name: (g - digit_sizes(test_truth)).abs().mean() for name, g in guesses.items()}
 table(["", "error of the size, in pixels"], [[k, v.item()] for k, v in off.items()])
 assert off["fixed"] < 3, "The target is 3. Did the training run to its end?"
-assert off["fixed"] < off["average size"] < off["nan_to_num"]
+assert off["fixed"] < off["average size"] < off["nan_to_num"], (
+    "The fix should beat the average size, and nan_to_num should not."
+)
 
 # %% [markdown]
 # With `nan_to_num`, the sizes were never trained, and are worse than the baseline. Browse the boxes
@@ -611,7 +619,9 @@ rows = [[name, *value_and_gradient(f, zeros)] for name, f in versions.items()]
 table(["", "loss", "gradient of the six scores"], rows)
 
 # %% tags=["claim"]
-assert ["nan" in row[2] for row in rows] == [True, True, False]
+assert ["nan" in row[2] for row in rows] == [True, True, False], (
+    "Only the last way should give a gradient with no NaN."
+)
 
 # %% [markdown]
 # Once more, cleaning the output afterwards repairs only the forward pass. Give softmax at least one
@@ -715,7 +725,9 @@ show(
 
 # %% tags=["claim"]
 halvings = [torch.tensor(s[0] / s[-1]).log2().round() for s in runs.values()]
-assert halvings[1] == halvings[2] == 16 and 0 < halvings[0] < 8 and 0 < halvings[3] < 8
+assert (
+    halvings[1] == halvings[2] == 16 and 0 < halvings[0] < 8 and 0 < halvings[3] < 8
+), "Two of the runs should halve the scale at every step, and the others a few times."
 
 # %% [markdown]
 # In the first run the scale starts too high, and the scaled gradients overflow. The scaler lowers
@@ -854,7 +866,7 @@ check("11.2")
 # ### Exercise 3: repair (5 minutes)
 #
 # This activation is $x$ up to 1, and grows like a square root above that. Its output is always
-# finite. Make its gradient finite too, with the same output.
+# finite. Make its gradient finite and right at every $x$, with the same output.
 
 
 # %% tags=["exercise"]
@@ -874,6 +886,17 @@ def train_limited():
 
 # %%
 check("11.3")
+
+
+# %% tags=["conditions"]
+def comparisons():
+    for value, output, slope in [(-4, -4, 1), (0, 0, 1), (1, 1, 1), (4, 3, 0.5)]:
+        x = torch.tensor([[float(value)]], requires_grad=True)
+        y = soft_limit(x * 1)
+        y.sum().backward()
+        yield f"at x = {value}, the output", y.item(), output
+        yield f"at x = {value}, the gradient", x.grad.item(), slope
+
 
 # %% [markdown] tags=["hint"]
 # For which entries is `x.sqrt()` computed? Which of them are used?
@@ -936,6 +959,22 @@ def train_pooling():
 
 # %%
 check("11.4")
+
+
+# %% tags=["conditions"]
+def remark():
+    try:
+        with torch.autograd.detect_anomaly():
+            train_pooling()
+    except RuntimeError:
+        return (
+            "But anomaly mode still finds a NaN in your backward pass. Cleaning up after a softmax "
+            "usually comes too late. It works here only because the mask's own backward sets the "
+            "gradient of each hidden score to 0, and in the NaN row every score is hidden. "
+            "With a mask that is added to the scores, the NaN would reach the weights."
+        )
+    return ""
+
 
 # %% [markdown] tags=["hint"]
 # Print `weights` at step 3. The loss leaves one row out. Does backward?

@@ -161,9 +161,15 @@ history = record(*start(VAE))
 show(plot_updates(history), alt="The gradient and update of five layers, step by step.")
 
 # %% tags=["claim"]
-assert not any(update for _, update in history["hidden[0]"] + history["hidden[1]"])
-assert history["hidden[1]"][-1][0] > 10 * history["hidden[1]"][0][0]
-assert history["encoder"][-1][0] < history["encoder"][0][0] / 30
+assert not any(update for _, update in history["hidden[0]"] + history["hidden[1]"]), (
+    "The two hidden layers should never move."
+)
+assert history["hidden[1]"][-1][0] > 10 * history["hidden[1]"][0][0], (
+    "The hidden layers' gradients should grow, since nothing clears them."
+)
+assert history["encoder"][-1][0] < history["encoder"][0][0] / 30, (
+    "The encoder's gradient should fade away."
+)
 
 # %% [markdown]
 # Two things are odd. The two `hidden` layers have large gradients, and never move. And the
@@ -348,8 +354,12 @@ run
 
 # %% tags=["claim"]
 first, second = run.findings
-assert first.holder == "model.hidden" and first.certain
-assert "sample()" in second.culprit.source and not second.certain
+assert first.holder == "model.hidden" and first.certain, (
+    "The first finding should name the plain list, for certain."
+)
+assert "sample()" in second.culprit.source and not second.certain, (
+    "The second finding should suspect the call of sample()."
+)
 
 # %% [markdown]
 # ## Tempting fixes
@@ -466,7 +476,9 @@ show(
     alt="The broken model gives the average image. The fixed one rebuilds each digit.",
 )
 assert errors["fixed"] < 3, "The target is 3. Did the training run to its end?"
-assert abs(errors["broken"] - errors["average image"]) < 0.3
+assert abs(errors["broken"] - errors["average image"]) < 0.3, (
+    "The broken model should do about as well as the average image."
+)
 
 # %% [markdown]
 # The broken model had learned the average image, and nothing more.
@@ -538,7 +550,9 @@ for name, net in {"head replaced too late": late, "in time": in_time}.items():
     right = net(IMAGES[HELD_OUT]).argmax(dim=1) == LABELS[HELD_OUT]
     rows.append([name, right.float().mean().item()])
 table(["", "held-out accuracy"], rows)
-assert rows[0][1] > 0.7 and rows[1][1] > 0.8
+assert rows[0][1] > 0.7 and rows[1][1] > 0.8, (
+    "Both classifiers should learn. Did the training run to its end?"
+)
 
 # %% [markdown]
 # ## Where `zero_grad` belongs
@@ -634,7 +648,9 @@ table(["gradient of the head's bias", "entry 0", "entry 1", "entry 2"], rows)
 # %% tags=["claim"]
 whole, divided, summed, cleared = gradients.values()
 torch.testing.assert_close([divided, summed], [whole, 4 * whole])
-assert not torch.allclose(cleared, whole, atol=1e-3)
+assert not torch.allclose(cleared, whole, atol=1e-3), (
+    "Clearing inside the loop should give another gradient than the whole batch."
+)
 
 # %% [markdown]
 # With `zero_grad()` inside the inner loop, only the last micro-batch counts, and three quarters of
@@ -667,7 +683,9 @@ for name, program in programs.items():
 table(["", "finding"], rows)
 
 # %% tags=["claim"]
-assert [row[1] == "nothing found" for row in rows] == [False] * 4 + [True]
+assert [row[1] == "nothing found" for row in rows] == [False] * 4 + [True], (
+    "The diagnosis should find a fault in the first four loops, and none in the last."
+)
 
 # %% [markdown]
 # `diagnose()` can't know whether you meant the sum of the parts' losses or their mean. To be sure
@@ -767,7 +785,7 @@ check("12.1")
 # falls, but only because of the encoder. Make every weight learn.
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "any-layers"]
 class TwoTasks(nn.Module):
     def __init__(self):
         super().__init__()
@@ -793,6 +811,14 @@ def train_two_tasks():
 
 # %%
 check("12.2")
+
+
+# %% tags=["conditions"]
+def remark():
+    return (
+        "But `model.parameters()` still leaves weights out, and so will `state_dict()` and `.to()`."
+    ) * (len(list(TwoTasks().parameters())) < 7)
+
 
 # %% [markdown] tags=["hint"]
 # Print the names in `TwoTasks().named_parameters()`. There should be seven.
@@ -908,7 +934,8 @@ check("12.3")
 # ### Exercise 4: find the fault (4 minutes)
 #
 # This policy should learn to choose actions near a target. A bonus for entropy keeps it exploring.
-# Every weight gets a gradient and moves, and yet the actions never get closer.
+# Every weight gets a gradient and moves, and yet the actions never get closer. Repair it, and
+# keep the loss as it is.
 
 
 # %% tags=["exercise"]

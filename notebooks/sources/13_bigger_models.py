@@ -172,7 +172,9 @@ table(["", "MB after forward", "peak MB", "runs of a block", "GFLOP"], rows)
 torch.testing.assert_close(*gradients)
 
 # %% tags=["claim"]
-assert 0.25 < rows[1][2] / rows[0][2] < 0.45 and 1.25 < rows[1][4] / rows[0][4] < 1.4
+assert 0.25 < rows[1][2] / rows[0][2] < 0.45 and 1.25 < rows[1][4] / rows[0][4] < 1.4, (
+    "Checkpointing should save over half the memory, for a third more arithmetic."
+)
 
 # %% [markdown]
 # The cell also checks that the gradients are the same. The price is a third more arithmetic. A
@@ -478,7 +480,9 @@ def alone_and_together(rank):
 
 rows = on_two_ranks(alone_and_together)
 table(["gradient", "alone", "with DDP"], rows)
-assert [row[1:] for row in rows] == [[1, 2], [3, 2]]
+assert [row[1:] for row in rows] == [[1, 2], [3, 2]], (
+    "Alone, the gradients should be 1 and 3. With DDP, both should be 2."
+)
 
 # %% [markdown]
 # With DDP both ranks get the average, so they take the same step, and their copies stay
@@ -578,7 +582,9 @@ for call in (plain, checkpointed, reentrant):
 table(["", "times marked ready"], rows)
 
 # %% tags=["claim"]
-assert [count for _, count in rows] == [1, 1, 2]
+assert [count for _, count in rows] == [1, 1, 2], (
+    "Only the last way should deliver the shared weight's gradient twice."
+)
 
 # %% [markdown]
 # Sharing a weight is fine. But each reentrant checkpoint runs an inner backward of its own, and
@@ -676,7 +682,9 @@ table(["", "runs", "every weight learns", "same weights as one process"], rows)
 
 # %% tags=["claim"]
 passed = [one == ["yes"] * 3 for one in verdicts]
-assert passed == [False, True, False, True, False, True] and verdicts[0][0] == "yes"
+assert passed == [False, True, False, True, False, True] and verdicts[0][0] == "yes", (
+    "Every second attempt should pass, and the first should at least run."
+)
 
 # %% [markdown]
 # The option is right when parts of a model are unused **on purpose, in some steps**. It costs a
@@ -749,6 +757,24 @@ def fine_tune():
 
 # %%
 check("13.2")
+
+# %% tags=["conditions"]
+import traceback
+
+
+def comparisons():
+    in_backward = []
+
+    def note(module, _):
+        in_backward.append(any(f.name == "backward" for f in traceback.extract_stack()))
+
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        fine_tune()
+    assert any(in_backward), (
+        "The gradients are right, but `backward()` never runs `middle` again. So they don't come "
+        "through the checkpoint, and it saves no memory."
+    )
+
 
 # %% [markdown] tags=["hint"]
 # Print `features.grad_fn`. Does any input of the checkpoint require grad?
@@ -901,6 +927,18 @@ check("13.4")
 # ```
 # Each round replaced the sum, so only the last block reached the loss.
 # `find_unused_parameters=True` would have hidden that two of the three blocks never learn.
+
+# %% [markdown] tags=["solution"]
+# ```diff
+# -        features = total = self.stem(images)
+# +        features = self.stem(images)
+#          for block in self.blocks:
+# -            total = features + block(features)
+# -        return self.head(total)
+# +            features = features + block(features)
+# +        return self.head(features)
+# ```
+# Or chain the blocks, so that each reads what the one before has added.
 
 # %% [markdown] tags=["also-right"]
 # ```diff

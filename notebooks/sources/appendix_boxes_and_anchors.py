@@ -86,7 +86,9 @@ browse(12, lambda i: slide(i + 1), alt="A moved box and a true box.", label="pix
 
 # %% tags=["claim"]
 moved = torch.tensor([[2], [6], [7], [10]]) * torch.tensor([1, 0, 1, 0]) + box
-assert torch.allclose(iou(moved, box), torch.tensor([18 / 22, 14 / 26, 13 / 27, 1 / 3]))
+assert torch.allclose(
+    iou(moved, box), torch.tensor([18 / 22, 14 / 26, 13 / 27, 1 / 3])
+), "The four shifts should give the IoUs that the text names."
 
 # %% [markdown]
 # ## Anchors
@@ -124,7 +126,7 @@ add_grid(panel, cells=4)
 add_boxes(panel, anchors[overlaps.argmax()][None], colour=ORANGE, dashed=True)
 add_boxes(panel, box[None], ["true"])
 show(panel.figure, alt="A digit's true box, and the anchor that overlaps it most.")
-assert overlaps.max() < 0.5
+assert overlaps.max() < 0.5, "No anchor should reach an IoU of 0.5 with this box."
 
 # %% [markdown]
 # Even the best anchor has an IoU under 0.5. The network must correct it.
@@ -160,7 +162,7 @@ add_boxes(after, guesses[kept], [f"{score:.1f}" for score in scores[kept]], ORAN
 show(before.figure, alt="The boxes before NMS, and after it.")
 
 # %% tags=["claim"]
-assert kept.tolist() == [0, 3]
+assert kept.tolist() == [0, 3], "NMS should keep the first box and the last."
 
 # %% [markdown]
 # ## mAP

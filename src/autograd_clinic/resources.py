@@ -1,4 +1,4 @@
-"""Where the lessons and the data are: inside the wheel, or at the root of a checkout."""
+"""The course's colours, and where its lessons and data are: in the wheel, or in a checkout."""
 
 from pathlib import Path
 
@@ -11,3 +11,5 @@ DATA = _ROOT / "data"
 FIRST_LESSON = "00_start_here.ipynb"
 # In a learner's copy, `--update` moves their edited files to a dated folder inside this one.
 BEFORE_UPDATE = "before-update"
+
+GREY, BLUE, ORANGE, GREEN, RED = "#8a8a8a", "#0b6fb8", "#d9730d", "#1a8a5a", "#c62828"

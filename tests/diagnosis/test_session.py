@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import optimizer as optimizers
 
 from autograd_clinic import diagnose
-from autograd_clinic.teaching.trial import run_trial
+from autograd_clinic.teaching.judging.recorder import run_trial
 from autograd_diagnosis.analysis.dataflow import DataFlow
 from autograd_diagnosis.analysis.step_meter import StepMeter
 from autograd_diagnosis.detectors import GraphLeakDetector, SecondBackwardDetector

@@ -2,6 +2,7 @@
 
 import re
 
+import nbformat
 import pytest
 from playwright.sync_api import expect
 
@@ -84,6 +85,7 @@ def test_a_restart_and_a_new_day(tmp_path):
     assert "encryption" not in (home / "server.log").read_text()
 
     with open_lab(folder, FIRST_LESSON, home=home) as page:
+        expect(shown(page).get_by_title("01.2 solved")).to_be_visible()
         run_all(page)
         expect(shown(page).get_by_title("01.2 solved")).to_be_visible()
         expect(shown(page).get_by_title("01.1 not tried")).to_be_visible()
@@ -92,3 +94,43 @@ def test_a_restart_and_a_new_day(tmp_path):
         lesson = page.locator(".jp-NotebookPanel", has_text='check("01.2")')
         assert_it_is_a_still(lesson.locator(".jp-OutputArea", has_text="still picture").first)
         expect(lesson).not_to_contain_text("model not found")
+
+
+def test_an_unfinished_exercise_does_not_stop_the_run_and_another_cell_is_named(tmp_path):
+    expect.set_options(timeout=120_000)
+    copy_course(tmp_path / "lessons")
+    path = tmp_path / "lessons" / LESSON
+    notebook = nbformat.read(path, 4)
+
+    def place_of(text):
+        return next(i for i, cell in enumerate(notebook.cells) if text in cell.source)
+
+    notebook.cells[place_of("def add_and_backward_twice(")].source += "\n)"
+    notebook.cells.insert(place_of('check("01.2")'), nbformat.v4.new_code_cell("train_shares()"))
+    notebook.cells.insert(place_of('check("01.2")'), nbformat.v4.new_code_cell("pass\npritn(1)"))
+    nbformat.write(notebook, path)
+
+    with open_lab(path.parent, LESSON) as page:
+        last = shown(page).locator(".jp-CodeCell", has_text='check("01.3")')
+
+        def run_above_and_then(code, until):
+            last.locator(".cm-content").click()
+            command(page, "notebook:run-all-above")
+            expect(shown(page).locator(".jp-OutputArea", has_text=until)).to_be_visible()
+            indicator = shown(page).locator(".jp-Notebook-ExecutionIndicator")
+            expect(indicator).to_have_attribute("data-status", "idle")
+            last.locator(".cm-content").click()
+            page.keyboard.press("ControlOrMeta+a")
+            page.keyboard.insert_text(f'{code}  # check("01.3")')
+            page.keyboard.press("Control+Enter")
+
+        command(page, "notebook:clear-all-cell-outputs")
+        run_above_and_then("fit_line", until="name 'pritn' is not defined")
+        expect(last).to_contain_text(re.compile(r"Exercise 2: repair.*line 2 .*pritn\(1\)"))
+        last.get_by_role("link").click()
+        typo = shown(page).locator(".jp-CodeCell", has_text="pritn").first
+        expect(typo).to_be_in_viewport()
+        typo.locator(".cm-content").click()
+        command(page, "notebook:delete-cell")
+        run_above_and_then("fit_line", until="call train_shares() in a new cell")
+        expect(last).to_contain_text("__main__.fit_line")

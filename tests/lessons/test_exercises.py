@@ -6,6 +6,7 @@ import ast
 import functools
 import re
 import sys
+from pathlib import Path
 
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
@@ -13,9 +14,18 @@ from traitlets.config import Config
 
 from autograd_clinic.teaching.checking import repairs
 from autograd_clinic.teaching.checking.cells import cell_runs
+from autograd_clinic.teaching.checking.edits import has_edit
 from autograd_clinic.teaching.checking.exercise import definitions
 from autograd_clinic.teaching.exercises import judge, judge_behaviour, load
-from tools.lesson_source import answers, lesson_names, read_source, tag_of, to_exercises
+from tools.lesson_source import (
+    HIDDEN_CODE,
+    answers,
+    apply_diff,
+    lesson_names,
+    read_source,
+    tag_of,
+    to_exercises,
+)
 
 EXERCISES = {
     number: (name, parts)
@@ -23,6 +33,7 @@ EXERCISES = {
     for number, parts in answers(read_source(name)).items()
 }
 LESSONS = list(dict.fromkeys(name for name, _ in EXERCISES.values()))
+ANSWERS = Path(__file__).with_name("answers")
 FEW_STEPS = re.compile(r"range\(4\)|range\(1, 5\)|range\(12\)|steps=4")
 
 
@@ -48,7 +59,7 @@ def names_at_each_check(lesson):
     for cell in read_source(lesson):
         if tag_of(cell) == "exercise":
             found[next(numbers)] = dict(namespace)
-        elif cell.cell_type == "code" and tag_of(cell) != "driver":
+        elif cell.cell_type == "code" and tag_of(cell) not in HIDDEN_CODE:
             module = ast.Module(list(filter(is_definition, statements(cell))), [])
             exec(compile(module, "<lesson>", "exec"), namespace)
     return found
@@ -168,10 +179,17 @@ LATEST_CTX = (
 )
 OWN_CTX = ("ctx.criterion.ctx.saved_tensors", "ctx.saved_tensors")
 EVERY_IMAGE = ("if target[i].any():", "if True:")
+EIGHT_SLOPES = (
+    "self.head = ",
+    "self.act = nn.PReLU(8)\n        self.head = ",
+    "nn.PReLU()(",
+    "self.act(",
+)
+RETAIN = ("backward()", "backward(retain_graph=True)")
+FINE_TUNE = ("rpn(features[rows])", "rpn(backbone(IMAGES[rows]))")
 WRONG = [
-    ("01.2", ("shares /= ", "shares = shares / ", "range(4)", "range(1)"), "1 optimizer step, not"),
-    ("01.2", ("shares /= ", "shares = shares / ", "lr=0.5", "lr=0.1"), "`SGD(lr=0.5)`"),
-    ("01.3", ("range(4)", "range(9)", "backward()", "backward(retain_graph=True)"), "from step 2"),
+    ("01.2", ("shares /= ", "shares = shares / ", "range(4)", "range(1)"), "more than 1 time"),
+    ("01.3", ("range(4)", "range(9)", "backward()", "backward(retain_graph=True)"), "at step 2"),
     ("03.2", ("MunkresNet(MyReader, ", "package.MunkresNet("), "`MyReader` never runs"),
     ("04.2", (*LATEST_CTX, *NO_HALVES), "with the original `train_my_port`. Second-backward"),
     ("04.2", ("in_halves(MyCriterion())", "plain_loss"), "with the original `train_my_port`"),
@@ -181,12 +199,29 @@ WRONG = [
     ("04.3", (*EVERY_IMAGE, "in_halves(criterion)", "criterion"), "with the original"),
     ("04.3", (*EVERY_IMAGE, "2 * factor", "factor"), "must multiply by `grad_output`"),
     ("04.4", ("Leaky.apply(conv(x), scratch)", "nn.functional.leaky_relu(conv(x), 0.1)"), "`Leaky` never runs"),
-    ("05.2", ("= ...", "= box_term"), 'in quotes, as in `"box_term"`'),
+    ("04.4", ("x = Leaky.apply(conv(x), scratch)", "x = Leaky.apply(conv(x), scratch) if conv is convs[0] else nn.functional.leaky_relu(conv(x), 0.1)"), "called 2 times in a step"),
+    ("02.1", ("= ...", "= count_skips()"), "the check's job"),
+    ("02.1", ("skips_after_three_calls = ...", "n = count_skips()\nskips_after_three_calls = n + 0"), "the check's job"),
+    ("02.3", ("nn.PReLU()(self.block(x))", "F.leaky_relu(self.block(x), 0.25)"), "no longer has one."),
+    ("02.3", (*EIGHT_SLOPES, "self.act(self.block(x))", "self.act(self.block(x)) + x.detach()"), "finite differences give"),
+    ("02.3", (*EIGHT_SLOPES, "        optimizer.zero_grad()\n", ""), "finite differences give"),
+    ("05.3", ("        places[:, :4] = 0.5\n", ""), "computes something else."),
+    ("05.3", (".sigmoid()", ".sigmoid().clone()"), "no node records it"),
+    ("09.2", RETAIN, "The diagnosis: "),
+    ("09.7", RETAIN, "The diagnosis: "),
+    ("11.3", ("x.sqrt()", "x.abs().sqrt()"), "At x = 0, the gradient should be `1`. Yours is `nan`"),
+    ("12.5", ("SGD(trainable, lr=0.1)", "SGD(model.parameters(), lr=0.0)"), "no step changes `model.encoder.weight`"),
     ("01.1", ("= ...", "= runs"), "Put your answer in quotes"),
-    ("02.1", ("= ...", "= '12'"), "without quotes"),
-    ("09.4", ("(gradient,) = torch.autograd.grad(score, x)", "score.backward(retain_graph=True); gradient = x.grad"), "other values than the solution: entry 1 is"),
+    ("02.1", ("= ...", "= 'twelve'"), "Answer with a number"),
+    ("09.4", ("(gradient,) = torch.autograd.grad(score, x)", "score.backward(retain_graph=True); gradient = x.grad"), "other values than it should: entry 1 is"),
 ]  # fmt: skip
 RIGHT = [
+    ("02.3", EIGHT_SLOPES),
+    ("02.2", ("if size not in self.maps:", "if True:", "1, 4, 3", "1, 5, 3", "(8, 6", "(10, 6")),
+    ("06.1", (*FINE_TUNE, "rpn.parameters(), ", '[{"params": rpn.parameters()}, {"params": backbone.parameters(), "lr": 0.01}], ')),
+    ("06.1", (*FINE_TUNE, "    optimizer = ", "    backbone.layers[:-1].requires_grad_(False)\n    optimizer = ", "rpn.parameters(), ", "[*rpn.parameters(), *backbone.layers[-1].parameters()], ")),
+    ("09.2", ("0.3, inplace=True", "0.3", "    images, q", "    torch.manual_seed(7)\n    images, q", "        optimizer.step()", "        nn.utils.clip_grad_norm_(head.parameters(), 0.1)\n        optimizer.step()")),
+    ("12.5", ("requires_grad_(True)", "requires_grad_(True)\n            optimizer = torch.optim.Adam(model.parameters())")),
     ("01.2", ("shares /= ", "shares = shares / ", "range(4)", "range(10)")),
     ("01.2", ("shares /= ", "shares = shares / ", "optimizer.step()", "optimizer.step()\n1 / 0")),
     ("04.2", (*OWN_CTX, *NO_HALVES)),
@@ -199,8 +234,56 @@ RIGHT = [
 @pytest.mark.parametrize(("number", "edits", "expected"), WRONG)
 def test_a_wrong_answer_is_told_what_is_wrong(learner_at, number, edits, expected):
     learner = learner_at(number)
-    verdict = learner.answer(edited(learner.exercise.starter, *edits))
+    verdict = learner.answer(code := edited(learner.exercise.starter, *edits))
     assert verdict.passed is False and expected in verdict.message, verdict
+    for wrong in learner.exercise.tempting:
+        if wrong["reason"] in verdict.message:
+            assert has_edit(learner.exercise.starter, code, wrong["code"]), "Another edit's reason."
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("wrong_answers_not_rerun")
+@pytest.mark.parametrize("number", EXERCISES)
+def test_answers_written_from_the_task_alone(learner_at, number):
+    """The files in answers/ are model-written and model-labelled."""
+    learner, text = learner_at(number), (ANSWERS / f"{EXERCISES[number][0]}.md").read_text("utf-8")
+    found = re.findall(
+        rf"^## {re.escape(number)} (\w+): (.*?)\n```(\w+)\n(.*?)\n```", text, re.M | re.S
+    )
+    assert min(sum(kind == label for kind, *_ in found) for label in ("right", "wrong")) >= 3
+    for kind, why, form, body in found:
+        verdict = learner.answer(
+            apply_diff(learner.exercise.starter, body) if form == "diff" else body
+        )
+        assert bool(verdict.passed) == (kind == "right"), f"{why}\n{verdict}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("number", "code"),
+    [
+        ("02.0", "MyUp = Up"),
+        ("02.0", "class MyUp(Up):\n    pass"),
+        ("02.0", "from autograd_clinic.models.hourglass import Up as Theirs\nMyUp = Theirs"),
+        ("02.0", "class MyUp(nn.Module):\n    def __init__(self, width):\n        super().__init__()\n        self.up = Up(width)\n    def forward(self, x, skip):\n        return self.up(x, skip)"),
+        ("04.2", "from autograd_clinic.models import yolo_tiny\nMyLoss = yolo_tiny.YoloLoss\nclass MyCriterion:\n    def __call__(self, output, truth):\n        return MyLoss.apply(output, *target_and_factor(output, truth))\ndef train_my_port():\n    four_steps(in_halves(MyCriterion()))"),
+        ("10.2", "def my_exp_backward(grad, saved): ...\ndef my_exp(x):\n    return exp(x)"),
+    ],
+)  # fmt: skip
+def test_the_courses_own_code_is_no_answer(learner_at, number, code):
+    learner = learner_at(number)
+    # As after Run All, which also defines what comes below the exercise.
+    learner.shell.user_ns.update([*names_at_each_check(EXERCISES[number][0]).values()][-1])
+    verdict = learner.answer(code)
+    assert verdict.passed is False and "the course's own" in verdict.message, verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fix", "has_remark"), [(".softmax(dim=1).nan_to_num()", True), (".clamp(min=-1e9).softmax(dim=1)", False)])  # fmt: skip
+def test_a_fix_that_works_by_luck_is_told_why(learner_at, fix, has_remark):
+    learner = learner_at("11.4")
+    verdict = learner.answer(edited(learner.exercise.starter, ".softmax(dim=1)", fix))
+    assert verdict.passed and ("It works here only because" in verdict.message) == has_remark
 
 
 @pytest.mark.slow
@@ -230,16 +313,19 @@ def test_a_prediction_after_its_network_was_repaired(learner_at, repair):
 
 @pytest.mark.slow
 def test_a_changed_helper_cannot_make_a_wrong_answer_pass(learner_at):
-    learner = learner_at("04.2")
-    learner.run("def in_halves(criterion): return criterion", cell="an earlier one")
-    verdict = learner.answer(edited(learner.exercise.starter, *LATEST_CTX))
-    assert verdict.passed is None and "`in_halves`" in verdict.message
+    learner = learner_at("04.3")
+    learner.run(
+        "def four_steps(criterion): criterion(torch.ones(4, 20, 8, 8), TRUTH[:4])",
+        cell="an earlier one",
+    )
+    verdict = learner.answer(edited(learner.exercise.starter, *EVERY_IMAGE))
+    assert verdict.passed is None and "`four_steps`" in verdict.message
 
 
 @pytest.mark.parametrize("name", LESSONS)
 def test_exercise_cells_only_define_names_of_their_own(name):
     cells = [cell for cell in read_source(name) if cell.cell_type == "code"]
-    cells = [cell for cell in cells if tag_of(cell) != "driver"]
+    cells = [cell for cell in cells if tag_of(cell) not in HIDDEN_CODE]
     exercises = [cell for cell in cells if tag_of(cell) == "exercise"]
     assert len(exercises) >= 3
     for cell in exercises:

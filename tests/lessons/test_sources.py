@@ -1,5 +1,6 @@
 """The stored notebooks are what their sources say, and suit a reader and a learner."""
 
+import ast
 import itertools
 import json
 import re
@@ -84,6 +85,12 @@ def test_no_assert_gives_a_prediction_away(name):
             assert "assert " not in cell.source, cell.source
         if tag_of(cell) == "claim":
             assert cell.metadata.jupyter.source_hidden
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_every_assert_says_what_went_wrong(name):
+    tree = ast.parse((lesson_source.SOURCES / f"{name}.py").read_text(encoding="utf-8"))
+    assert not [n.lineno for n in ast.walk(tree) if isinstance(n, ast.Assert) and not n.msg]
 
 
 @pytest.mark.parametrize("name", WITH_PRACTICE)

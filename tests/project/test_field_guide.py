@@ -15,8 +15,9 @@ from traitlets.config import Config
 
 from autograd_clinic import diagnose
 from autograd_clinic.classroom.copying import course_files
-from autograd_clinic.teaching.trial import run_trial
-from autograd_clinic.teaching.verdicts import gradient_flaw, memory_flaw, outcome
+from autograd_clinic.teaching.judging.flaws import memory_flaw, outcome
+from autograd_clinic.teaching.judging.recorder import run_trial
+from autograd_clinic.teaching.judging.verdicts import gradient_flaw
 from autograd_diagnosis.graph.internals import SLOTS_ARE_OPEN, Message
 from autograd_diagnosis.report.catalogue import QUIET, Cause, Symptom
 from tests.diagnosis.advice.trials import entries
@@ -239,7 +240,7 @@ def test_a_quiet_program_runs_and_does_its_harm(name):
         flaw = gradient_flaw(broken, fixed)
         assert bool(memory_flaw(broken, fixed)) == (pair.symptom == Symptom.MEMORY_GROWTH)
         assert bool(flaw) == (pair.symptom == Symptom.SILENT)
-        assert not flaw or "other weights" not in flaw.brief
+        assert not flaw or "other layers" not in flaw.brief
 
 
 @pytest.mark.parametrize("name", SCRIPTS)

@@ -39,7 +39,8 @@ class Learner:
 
     def attempts(self, exercise: str) -> list[Attempt]:
         """Checking the same code again, as Run All does, is no new attempt."""
-        attempts = [attempt for attempt in self.history.attempts if attempt.exercise == exercise]
+        counted = self._entry_test() if _is_entry(exercise) else self.history.attempts
+        attempts = [attempt for attempt in counted if attempt.exercise == exercise]
         runs = groupby(attempts, lambda a: (a.code_hash or id(a), a.passed, a.answer))
         return [list(repeats)[-1] for _, repeats in runs]
 
@@ -65,9 +66,13 @@ class Learner:
 
     def score(self, test: Lesson) -> int | None:
         """How many of a test's programs were repaired, or None if none was tried."""
-        attempts = [a for a in self.history.attempts if a.exercise in test.exercises]
-        if test.name == ENTRY_TEST:
-            # What they come back to repair after a lesson is not what they knew on entry.
-            since = dropwhile(lambda a: a.exercise not in test.exercises, self.history.attempts)
-            attempts = list(takewhile(lambda a: a.exercise in test.exercises, since))
-        return len({a.exercise for a in attempts if a.passed}) if attempts else None
+        return self.solved(test) if any(map(self.attempts, test.exercises)) else None
+
+    def _entry_test(self) -> list[Attempt]:
+        """What they come back to repair after a lesson is not what they knew on entry."""
+        since = dropwhile(lambda a: not _is_entry(a.exercise), self.history.attempts)
+        return list(takewhile(lambda a: _is_entry(a.exercise), since))
+
+
+def _is_entry(exercise: str) -> bool:
+    return exercise.startswith("entry.")

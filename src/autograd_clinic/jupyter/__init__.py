@@ -11,6 +11,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from autograd_clinic.classroom import progress_file
+from autograd_clinic.classroom.overview import overview
+from autograd_clinic.resources import FIRST_LESSON
+
 FILES = Path(__file__).resolve().parent
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 STILL_REMARK = "This is a still picture. Run the cell to get its slider."
@@ -34,6 +38,8 @@ def _link_jupyter_server_extension(server: Any) -> None:
             # Jupyter calls this on each notebook that it opens, and it verifies the signature.
             super().mark_trusted_cells(nb, path)
             _drop_dead_sliders(nb)
+            if Path(path).name == FIRST_LESSON and hasattr(self, "root_dir"):
+                _refresh_progress(nb, Path(self.root_dir, path).parent)
 
         def check_and_sign(self, nb: Any, *args: Any, **kwargs: Any) -> None:
             # Jupyter calls this on each save. The saved file then shows its pictures in any viewer.
@@ -57,6 +63,18 @@ def _drop_dead_sliders(notebook: Any) -> None:
             formats = output.get("data", {})
             if STILL_REMARK in formats.get("text/html", ""):
                 formats.pop(WIDGET_VIEW, None)
+
+
+def _refresh_progress(notebook: Any, folder: Path) -> None:
+    """The start page's saved output is older than what the learner has solved since."""
+    from nbformat.v4 import new_output
+
+    if not os.path.exists(folder / progress_file.NAME):
+        return
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code" and "show_progress()" in cell["source"]:
+            printed = [output for output in cell["outputs"] if output["output_type"] == "stream"]
+            cell["outputs"] = [*printed, new_output("display_data", overview(folder))]
 
 
 def _kernel_can_encrypt() -> bool:

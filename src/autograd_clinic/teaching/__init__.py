@@ -1,11 +1,10 @@
 """The plumbing of the lessons: pictures, widgets, progress and checks."""
 
 from autograd_clinic.teaching.exercises import check, yours_or_ours
-from autograd_clinic.teaching.kernel import set_up
-from autograd_clinic.teaching.overview import show_progress
+from autograd_clinic.teaching.judging.verdicts import assert_same, compare
+from autograd_clinic.teaching.kernel import set_up, show_progress
 from autograd_clinic.teaching.pictures import diagram, show, side_by_side, table
 from autograd_clinic.teaching.progress import Progress
-from autograd_clinic.teaching.verdicts import assert_same, compare
 from autograd_clinic.teaching.widgets import browse, flip_through
 
 __all__ = [

@@ -1,6 +1,5 @@
 """`check`: judges an exercise as the calling notebook has it, and shows and records the verdict."""
 
-import ast
 import inspect
 import linecache
 import re
@@ -8,13 +7,14 @@ import textwrap
 from html import escape
 from typing import Any
 
+from autograd_clinic.teaching.checking.borrowing import inherited
 from autograd_clinic.teaching.checking.builds import judge_build
 from autograd_clinic.teaching.checking.cells import CellRun, cell_runs, last_run_of
+from autograd_clinic.teaching.checking.edits import edit_of, text_of_answer
 from autograd_clinic.teaching.checking.exercise import (
     Exercise,
     Namespace,
     Verdict,
-    code_of,
     define,
     definitions,
     load,
@@ -92,7 +92,9 @@ def judge(exercise: Exercise, namespace: Namespace) -> Verdict:
 def judge_behaviour(exercise: Exercise, namespace: Namespace) -> Verdict:
     if exercise.prediction:
         return judge_prediction(exercise, namespace)
-    return (judge_build if exercise.driver else judge_repair)(exercise, namespace)
+    verdict = (judge_build if exercise.driver else judge_repair)(exercise, namespace)
+    name = exercise.function if exercise.driver else exercise.to_mend
+    return (verdict.passed and name and inherited(exercise, namespace, name)) or verdict
 
 
 def _names_of(exercise: Exercise) -> list[str]:
@@ -116,12 +118,4 @@ def _cell_failed(exercise: Exercise, namespace: Namespace, run: CellRun) -> Verd
 def _is_untouched(exercise: Exercise, namespace: Namespace) -> bool:
     if exercise.prediction:
         return namespace[exercise.prediction] is ...
-    own = [namespace.get(name) for name in definitions(exercise.starter)]
-    cells = {code.co_filename for definition in own for code in code_of(definition)}
-    texts = ["".join(linecache.getlines(cell)) for cell in cells]
-    try:
-        # As syntax trees, so that a comment or a blank line is no edit.
-        trees = [ast.dump(ast.parse(text)) for text in texts]
-    except SyntaxError:
-        return False
-    return trees == [ast.dump(ast.parse(exercise.starter))]
+    return edit_of(exercise.starter, text_of_answer(exercise, namespace)) == set()

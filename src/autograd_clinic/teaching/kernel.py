@@ -1,4 +1,4 @@
-"""Prepares a kernel for a lesson, and records its verdicts."""
+"""Prepares a kernel for a lesson, and records and shows its verdicts."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from autograd_clinic.classroom import progress_file, updating
+from autograd_clinic.classroom.overview import overview
 from autograd_clinic.teaching.pictures import ORANGE, STYLE, inline_html
 from autograd_diagnosis.graph import show_make_dot_without_dot
 from autograd_diagnosis.versions import NEWEST_TORCH, OLDEST_TORCH, is_tested
@@ -53,6 +54,11 @@ def record_verdict(number: str, passed: bool | None, answer: str = "", code: str
         progress_file.append(folder, number, bool(passed), answer, code)
     except OSError as error:
         _remark(f"This result was not saved in `{folder / progress_file.NAME}`: {error.strerror}.")
+
+
+def show_progress() -> None:
+    """Shows what is solved in each lesson, and where to go on."""
+    display(overview(learners_folder()), raw=True)
 
 
 def learners_folder() -> Path | None:

@@ -13,9 +13,9 @@ from IPython.display import display
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from autograd_clinic.resources import BLUE, GREEN, GREY, ORANGE, RED
 from autograd_diagnosis.graph.layout import graph_html, image_tag
 
-GREY, BLUE, ORANGE, GREEN, RED = "#8a8a8a", "#0b6fb8", "#d9730d", "#1a8a5a", "#c62828"
 PIXELS_PER_INCH = 96
 STYLE = {
     "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, GREY, RED]),

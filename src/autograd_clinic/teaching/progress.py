@@ -26,10 +26,10 @@ class Progress:
             self._curves.setdefault(name, []).append((self._step + 1, float(value)))
 
     def __iter__(self) -> Iterator[int]:
-        started = bar_at = time.monotonic()
-        curves_due = started + CURVES_EVERY
+        self._started = self._bar_at = time.monotonic()
+        curves_due = self._started + CURVES_EVERY
         self._curves, self._picture = {}, ""
-        output = display(self._formats(0, 0.0), raw=True, display_id=True)
+        self._output = display(self._formats(0, 0.0), raw=True, display_id=True)
         for step in range(self._steps):
             self._step = step
             yield step
@@ -39,9 +39,17 @@ class Progress:
                 self._picture = picture_html(self._figure(), alt)
                 # Drawing is slow on a busy host, so it gets a twentieth of the time at most.
                 curves_due = now + max(CURVES_EVERY, 20 * (time.monotonic() - now))
-            if output and (is_last or now - bar_at > BAR_EVERY):
-                output.update(self._formats(step + 1, now - started), raw=True)
-                bar_at = now
+            self._show(step + 1, at_once=is_last)
+
+    def tick(self) -> None:
+        """Keeps the clock running during a long step."""
+        self._show(self._step)
+
+    def _show(self, done: int, at_once: bool = False) -> None:
+        now = time.monotonic()
+        if self._output and (at_once or now - self._bar_at > BAR_EVERY):
+            self._output.update(self._formats(done, now - self._started), raw=True)
+            self._bar_at = now
 
     def _formats(self, done: int, seconds: float) -> dict[str, str]:
         filled = round(100 * done / max(self._steps, 1))

@@ -19,6 +19,7 @@ CELLS = {
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     cells = [v4.new_code_cell(source, id=name) for name, source in CELLS.items()]
+    cells.insert(2, v4.new_markdown_cell("## The <first> `try`\n\n```\n# no heading\n```"))
     nbformat.write(v4.new_notebook(cells=cells), tmp_path / "ma leçon.ipynb")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
@@ -54,7 +55,29 @@ def test_no_advice_where_running_the_cells_above_would_not_help(run, code):
 def test_a_cell_that_failed_is_not_blamed_on_a_restart(run):
     run("fails")
     advice = run("middle", "loss")
-    assert "stopped before it got there" in advice and "restart" not in advice
+    assert "line 1 (ZeroDivisionError): <code>loss = 1 / 0" in advice and "restart" not in advice
+
+
+@pytest.mark.parametrize(
+    ("cell", "code", "where"),
+    [
+        ("unfinished", "def f(:", "line 1 (SyntaxError): <code>def f(:"),
+        ("unfinished", "pass\npritn(1)", "line 2 (NameError): <code>pritn(1)"),
+        ("not saved yet", "1 < None", "line 1 (TypeError): <code>1 &lt; None"),
+    ],
+)
+def test_the_cell_that_stopped_the_run_is_named(run, cell, code, where):
+    run("unfinished", "pass")
+    run(cell, code)
+    advice = run("later")
+    assert ">The &lt;first&gt; try</a>" in advice and where in advice
+    run(cell, "pass")
+    assert "doesn't have <code>y</code> yet" in run("later")
+
+
+def test_a_failure_further_down_is_not_in_the_way(run):
+    run("later", "1 / 0")
+    assert "doesn't have <code>check</code> yet" in run("middle")
 
 
 def test_with_no_notebook_to_read_it_asks(run, tmp_path):

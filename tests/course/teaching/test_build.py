@@ -116,6 +116,7 @@ def test_names_and_order_of_layers_do_not_matter(edits):
 @pytest.mark.parametrize(
     ("edits", "expected"),
     [
+        (("right + x", "right - x"), "sizes of its own, here `MyBlock(4)`"),
         (("return ", ""), "Is a `return` missing"),
         (("nn.BatchNorm2d(width)", "..."), "A `...` is still there"),
         (("return ", "return ...  # "), "It returns `...`"),

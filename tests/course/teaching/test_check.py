@@ -1,5 +1,7 @@
 """`check`, and the other helpers, as a notebook calls them."""
 
+from types import SimpleNamespace
+
 import ipywidgets
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
@@ -9,6 +11,7 @@ from matplotlib.figure import Figure
 from autograd_clinic.classroom import progress_file
 from autograd_clinic.classroom.learner import Learner
 from autograd_clinic.teaching import Progress, browse, exercises, kernel, table
+from autograd_clinic.teaching import progress as progress_module
 from autograd_clinic.teaching.exercises import load
 
 
@@ -117,6 +120,16 @@ def test_progress_counts_like_range_and_ends_with_its_curve(shell):
     assert seen == [0, 1, 2]
     assert "3 of 3" in captured.outputs[-1].data["text/html"]
     assert "<img" in captured.outputs[-1].data["text/html"]
+
+
+def test_the_clock_runs_during_a_long_step(shell, monkeypatch):
+    seconds = iter(range(0, 100, 3))
+    monkeypatch.setattr(progress_module, "time", SimpleNamespace(monotonic=lambda: next(seconds)))
+    progress = Progress(1)
+    with capture_output() as captured:
+        for _ in progress:
+            progress.tick()
+    assert "0 of 1, 3 s" in captured.outputs[1].data["text/html"]
 
 
 def test_set_up_reminds_only_on_binder(shell, monkeypatch):

@@ -1,13 +1,16 @@
 import copy
 import gc
+import random
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 from autograd_clinic.teaching import assert_same
-from autograd_clinic.teaching.trial import run_trial
-from autograd_clinic.teaching.verdicts import agree, closest_flaw, memory_flaw
+from autograd_clinic.teaching.judging.flaws import agree, memory_flaw
+from autograd_clinic.teaching.judging.recorder import run_trial
+from autograd_clinic.teaching.judging.verdicts import closest_flaw
 
 
 def first_flaw(trial, expected):
@@ -36,12 +39,12 @@ def train(fault=None, steps=4):
     ("fault", "expected"),
     [
         ("old graph", "Second-backward error at step 2"),
-        ("cut", "2 of 4 parameters get no gradient"),
-        ("no zero_grad", "from step 2 on the gradient is wrong"),
+        ("cut", "`body.weight` and 1 more get no gradient"),
+        ("no zero_grad", "at step 2 the gradient of `body.weight` is off by"),
         ("history", "memory grows by 7 graph nodes per step"),
         ("big", "memory grows by 40 kB per step"),
         ("retained", "nodes again that it had already visited"),
-        ("stray", "gradients of 2 tensors that no optimizer updates"),
+        ("stray", "no optimizer uses, for `frozen.weight` and 1 more"),
     ],
 )
 def test_each_fault_gets_its_own_flaw(fault, expected):
@@ -55,6 +58,28 @@ def test_a_right_variant_has_no_flaw(variant):
     assert trial.needless_retain_graph == (variant == "spare retain")
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_optimizer_rate_seed_and_order_of_layers_do_not_matter(seed):
+    def program(choose=lambda options: options[0], is_cut=False):
+        torch.manual_seed(choose(range(9)))
+        layers = {name: nn.Linear(3, 3) for name in choose(["abc", "cba", "bca"])}
+        x = torch.randn(4, 5, 3)
+        weights = [weight for layer in layers.values() for weight in layer.parameters()]
+        optimizer = choose([torch.optim.SGD, torch.optim.AdamW])(weights, lr=choose([0.1, 0.01]))
+        for step in range(choose([4, 6])):
+            hidden = layers["a"](x[step % 4]).tanh()
+            skip = hidden.detach() if is_cut else hidden
+            hidden = nn.functional.dropout(layers["b"](hidden), 0.3) + skip
+            optimizer.zero_grad()
+            layers["c"](hidden).square().mean().backward()
+            optimizer.step()
+
+    reference = run_trial(program)
+    right, wrong = (run_trial(partial(program, random.Random(seed).choice, cut)) for cut in (0, 1))
+    assert first_flaw(right, reference) is None
+    assert "at step 1 the gradient of" in first_flaw(wrong, reference).sentence
+
+
 def test_a_new_input_at_each_step_is_no_leak():
     def program(needs_gradient):
         layer = nn.Linear(10_000, 1)
@@ -65,7 +90,7 @@ def test_a_new_input_at_each_step_is_no_leak():
 
     trial = run_trial(lambda: program(True))
     assert memory_flaw(trial, run_trial(lambda: program(False))) is None
-    assert trial.unoptimized_leaves == 4
+    assert len(trial.unoptimized) == 4
 
 
 def test_a_nan_gradient_is_named_and_equals_itself():
@@ -98,7 +123,7 @@ def test_an_optimizer_over_the_wrong_weights(fault, count):
 
 def test_skipping_the_training_is_no_fix():
     assert (
-        "takes 1 optimizer"
+        "more than 1 time"
         in first_flaw(run_trial(lambda: train(steps=1)), run_trial(train)).sentence
     )
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from autograd_clinic.teaching.verdicts import Flaw, agree, flaw_of_exception
+from autograd_clinic.teaching.judging.flaws import Flaw, agree, flaw_of_exception
 
 Block = Callable[..., Any]
 MAX_PAIRINGS = 720

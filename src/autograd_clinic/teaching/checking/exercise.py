@@ -23,6 +23,9 @@ class Exercise:
     solutions: list[str]
     tempting: list[dict[str, str]]  # each has "code" and "reason"
     driver: str = ""  # only if the task is to build something
+    conditions: str = ""  # a driver for what a repair's own run doesn't show
+    any_layers: bool = False  # whether a repair may give the network other weights
+    lesson: str = ""
 
     @property
     def function(self) -> str:
@@ -64,7 +67,7 @@ def load(number: str) -> Exercise:
     for path in (DATA / "exercises").glob("*.json"):
         if path.name.startswith(str(number).partition(".")[0] + "_"):
             if found := json.loads(path.read_text(encoding="utf-8")).get(number):
-                return Exercise(**found)
+                return Exercise(**found, lesson=path.stem)
     raise ValueError(f'There is no exercise {number!r}. They are numbered as in check("02.1").')
 
 
@@ -86,12 +89,17 @@ def code_of(definition: Any) -> list[CodeType]:
     return [part.__code__ for part in map(inspect.unwrap, parts) if inspect.isfunction(part)]
 
 
+def own_cells(exercise: Exercise, namespace: Namespace) -> list[str]:
+    """The files, as IPython names them, in which the learner defined the exercise's names."""
+    own = [namespace.get(name) for name in definitions(exercise.starter)]
+    return list(dict.fromkeys(code.co_filename for one in own for code in code_of(one)))
+
+
 def failing_line(
     frames: Sequence[traceback.FrameSummary], exercise: Exercise, namespace: Namespace
 ) -> str:
     """The innermost line of an error's traceback that the learner wrote."""
-    own = [namespace.get(name) for name in definitions(exercise.starter)]
-    cells = {code.co_filename for definition in own for code in code_of(definition)}
+    cells = own_cells(exercise, namespace)
     frames = [frame for frame in frames if frame.filename in cells]
     return f"your line {frames[-1].lineno}:  {frames[-1].line}" if frames else ""
 

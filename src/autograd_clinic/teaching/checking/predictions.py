@@ -1,7 +1,10 @@
 """Judges a prediction. The truth comes from running the experiment as it was set."""
 
+import ast
+import inspect
 from typing import Any
 
+from autograd_clinic.teaching.checking.cells import cell_runs
 from autograd_clinic.teaching.checking.exercise import (
     Exercise,
     Namespace,
@@ -9,14 +12,17 @@ from autograd_clinic.teaching.checking.exercise import (
     define,
     earlier_cells,
 )
-from autograd_clinic.teaching.trial import run_trial
-from autograd_clinic.teaching.verdicts import agree, outcome, shown
+from autograd_clinic.teaching.judging.flaws import agree, outcome, shown
+from autograd_clinic.teaching.judging.recorder import run_trial
 
 OUTCOMES = ("runs", "freed", "overwritten")
 
 
 def judge_prediction(exercise: Exercise, namespace: Namespace) -> Verdict:
     name, call = exercise.prediction or "", f"`{exercise.function}()`"
+    if name in _computed_from(exercise.function):
+        message = f"That runs {call}, which is the check's job. Write down what you expect."
+        return Verdict(False, message, answer=f"calls {exercise.function}")
     guess = _normal(namespace[name])
     trial = run_trial(lambda: define(exercise.starter, namespace)[exercise.function]())
     if trial.error.startswith("NameError"):
@@ -36,19 +42,41 @@ def judge_prediction(exercise: Exercise, namespace: Namespace) -> Verdict:
         if agree(guess, _normal(define(tempting["code"], namespace)[name])):
             return Verdict(False, tempting["reason"], answer=shown(guess))
     message = _wrong_form(guess, truth) or "The run shows something else. Open a hint, and retry."
-    return Verdict(False, message, answer=getattr(guess, "__name__", None) or shown(guess))
+    return Verdict(False, message, answer=shown(guess))
+
+
+def _computed_from(function: str) -> set[str]:
+    """The variables whose latest assignment in a cell used the function, or one of them."""
+    found = {function}
+    for run in cell_runs():
+        try:
+            statements = ast.parse(run.source).body
+        except SyntaxError:
+            continue
+        for statement in statements:
+            if isinstance(statement, ast.Assign):
+                names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+                stored = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+                read = {node.id for node in names if isinstance(node.ctx, ast.Load)}
+                found = found | stored if read & found else found - stored
+    return found
 
 
 def _normal(answer: Any) -> Any:
-    return answer.strip().lower() if isinstance(answer, str) else answer
+    """Quotes, case and spaces are no part of a prediction."""
+    answer = answer.__name__ if inspect.isfunction(answer) else answer
+    if not isinstance(answer, str):
+        return answer
+    try:
+        return float(answer) if "." in answer else int(answer)
+    except ValueError:
+        return answer.strip().lower()
 
 
 def _wrong_form(guess: Any, truth: Any) -> str:
     if not isinstance(truth, str):
-        return "Answer with the value itself, without quotes." * isinstance(guess, str)
+        return "Answer with a number." * isinstance(guess, str)
     if truth in OUTCOMES:
         is_outcome = isinstance(guess, str) and guess in OUTCOMES
-        return 'Answer with "runs", "freed" or "overwritten", in quotes.' * (not is_outcome)
-    if hasattr(guess, "__name__"):
-        return f'Put your answer in quotes, as in `"{guess.__name__}"`.'
+        return "Answer with one of the task's words, in quotes." * (not is_outcome)
     return "The answer is a piece of text. Put it in quotes." * (not isinstance(guess, str))

@@ -1,9 +1,8 @@
-"""Judges a repaired program by running it beside the lesson's solutions, from the same seed."""
+"""Judges a repaired program by what it does at its own weights."""
 
 import ast
-import sys
-from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from autograd_clinic.teaching.checking.borrowing import counting
+from autograd_clinic.teaching.checking.builds import driver_flaws
+from autograd_clinic.teaching.checking.edits import has_edit, text_of_answer
 from autograd_clinic.teaching.checking.exercise import (
     Exercise,
     Namespace,
@@ -23,8 +25,12 @@ from autograd_clinic.teaching.checking.exercise import (
     failing_line,
     solution_fails,
 )
-from autograd_clinic.teaching.trial import Trial, run_trial
-from autograd_clinic.teaching.verdicts import Flaw, closest_flaw, error_flaw
+from autograd_clinic.teaching.judging.flaws import Flaw
+from autograd_clinic.teaching.judging.gradients import OTHER_LAYERS
+from autograd_clinic.teaching.judging.recorder import TOO_LONG, isolated, run_trial
+from autograd_clinic.teaching.judging.trial import Trial
+from autograd_clinic.teaching.judging.verdicts import closest_flaw, own_network_flaw
+from autograd_diagnosis.session import Run
 
 # What our function meets if the learner has changed how their class is called, which they may.
 OTHER_INTERFACE = ("TypeError", "NameError")
@@ -46,16 +52,43 @@ def judge_repair(exercise: Exercise, namespace: Namespace) -> Verdict:
         evidence = "A wrong answer now passes too, so the check can't judge yours."
         return Verdict(None, earlier_cells(exercise, namespace, evidence))
     if flaw is None:
-        return Verdict(True, _praise(trial))
+        return Verdict(True, f"{_praise(trial)} {bench.remark()}".strip())
 
-    reasons = (
-        tempting["reason"]
-        for tempting in exercise.tempting
-        if _behave_alike(trial, flaw, *bench.examine(define(tempting["code"], namespace)))
+    answer, line = (
+        text_of_answer(exercise, namespace),
+        failing_line(flaw.frames, exercise, namespace),
     )
-    reason = next(reasons, "")
-    line = failing_line(flaw.frames, exercise, namespace)
-    return Verdict(False, f"{flaw.sentence} {reason}".strip(), line, reason or flaw.brief)
+    for tempting in exercise.tempting:
+        # The same edit, and no other that changes what happens.
+        is_made = has_edit(exercise.starter, answer, tempting["code"])
+        if is_made and bench.examine(define(tempting["code"], namespace))[1] == flaw:
+            return Verdict(False, f"{flaw.sentence} {tempting['reason']}", line, tempting["reason"])
+    # The entry and the exit test have no prepared reasons, and give no help.
+    if exercise.tempting and TOO_LONG not in trial.error:
+        if found := _diagnosis(trial.program, answer):
+            return Verdict(
+                False, f"{flaw.sentence} The diagnosis: {found[0]}", found[1], flaw.brief
+            )
+    return Verdict(False, flaw.sentence, line, flaw.brief)
+
+
+def _diagnosis(program: Callable[[], Any], answer: str) -> tuple[str, str] | None:
+    """The first finding whose line is in the learner's answer: its summary, and that line."""
+    run = Run()
+    with isolated():
+        run.start()
+        try:
+            program()
+        except (Exception, SystemExit) as error:
+            run.stop(error)
+        else:
+            run.stop()
+        finally:
+            run.cancel()
+    for finding in run.findings:
+        if (line := finding.culprit) and line.source and line.source in answer:
+            return finding.summary, f"your line {line.line}:  {line.source}"
+    return None
 
 
 class _Bench:
@@ -64,13 +97,14 @@ class _Bench:
     def __init__(self, exercise: Exercise, namespace: Namespace) -> None:
         self.exercise, self.namespace, self.to_mend = exercise, namespace, exercise.to_mend
         self.references = [self._run_solution(code) for code in exercise.solutions]
+        self.trials = [run.trial for run in self.references]
 
     def examine(self, names: Namespace) -> tuple[Trial, Flaw | None]:
         """An answer's first flaw, and the run that shows it."""
-        name, references = self.exercise.function, [run.trial for run in self.references]
+        name = self.exercise.function
         function, preface = names[name], ""
         run = self._run(names, function)
-        if flaw := closest_flaw(run.trial, references):
+        if flaw := self._flaw(run.trial, self.trials):
             return run.trial, flaw
         if self.our_function and not _same_code(function, ours := self._ours(names)):
             # The learner's own function could go around the fault, as by calling the class less.
@@ -78,9 +112,23 @@ class _Bench:
             if not again.trial.error.startswith(OTHER_INTERFACE):
                 run, function = again, ours
                 preface = f"The check also ran your `{self.to_mend}` with the original `{name}`. "
-                flaw = closest_flaw(run.trial, references)
+                flaw = self._flaw(run.trial, self.trials)
         flaw = flaw or self._use_flaw(run) or self._chain_rule_flaw(names, function)
+        flaw = flaw or next(iter(driver_flaws(self.exercise.conditions, name, names, names)), None)
         return run.trial, flaw and replace(flaw, sentence=preface + flaw.sentence)
+
+    def remark(self) -> str:
+        """What the exercise has to say about a right answer."""
+        # The learner may have changed what it calls, and a remark is no reason to fail.
+        with isolated(), suppress(Exception):
+            return define(self.exercise.conditions, {**self.namespace, "remark": str})["remark"]()
+        return ""
+
+    def _flaw(self, trial: Trial, references: list[Trial]) -> Flaw | None:
+        flaw = closest_flaw(trial, references)
+        if flaw and flaw.brief == OTHER_LAYERS and self.exercise.any_layers:
+            return own_network_flaw(trial, references[0])
+        return flaw
 
     def passes_a_wrong_answer(self) -> bool:
         """As it can once the learner has edited something that the exercise uses."""
@@ -112,7 +160,7 @@ class _Bench:
                 "The task is to mend it, so keep its name and keep it in use.",
             )
         rate, wanted = (each.uses / (each.trial.steps or 1) for each in (run, reference))
-        if self.our_function and rate < wanted:
+        if rate < wanted:
             return Flaw(
                 f"calls {self.to_mend} less often",
                 f"The results are right, but `{self.to_mend}` must also work when it is called "
@@ -125,7 +173,7 @@ class _Bench:
         mended = names.get(self.to_mend or "")
         if not (isinstance(mended, type) and issubclass(mended, torch.autograd.Function)):
             return None
-        if closest_flaw(run_trial(_with_smaller_loss(function)), self.with_smaller_loss) is None:
+        if self._flaw(run_trial(_with_smaller_loss(function)), self.with_smaller_loss) is None:
             return None
         return Flaw(
             "ignores grad_output",
@@ -149,18 +197,9 @@ class _Bench:
         if not self.to_mend:
             return _Run(run_trial(function), 0)
         watched = {id(c) for c in code_of(names.get(self.to_mend)) if c.co_name != "__init__"}
-        calls: Counter[int] = Counter()
-
-        def count(frame: Any, event: str, _: Any) -> None:
-            if event == "call" and id(frame.f_code) in watched:
-                calls[id(frame.f_code)] += 1
-
-        before = sys.getprofile()
-        sys.setprofile(count)
-        try:
-            return _Run(run_trial(function), max(calls.values(), default=0))
-        finally:
-            sys.setprofile(before)
+        with counting(lambda frame: id(frame.f_code) in watched) as calls:
+            trial = run_trial(function)
+        return _Run(trial, max(calls.values(), default=0))
 
 
 class _SmallerLoss(TorchFunctionMode):
@@ -186,18 +225,11 @@ def _same_code(mine: Any, theirs: Any) -> bool:
     return hasattr(mine, "__code__") and essence(mine.__code__) == essence(theirs.__code__)
 
 
-def _behave_alike(trial: Trial, flaw: Flaw, other: Trial, other_flaw: Flaw | None) -> bool:
-    if trial.error or other.error:
-        return error_flaw(trial) == error_flaw(other)
-    same_flaw = other_flaw is not None and flaw.brief == other_flaw.brief
-    return same_flaw and closest_flaw(trial, [other]) is None
-
-
 def _praise(trial: Trial) -> str:
     if not trial.steps:
-        return "It runs, and returns the same values as the solution."
+        return "It runs, and returns the right values."
     spare = " You can drop `retain_graph=True`: no node is run twice." * trial.needless_retain_graph
     return (
-        "It runs, the gradients match the solution's, memory stays flat, and `backward()` visits "
-        f"only what it should.{spare}"
+        "It runs, each gradient is right, memory stays flat, and `backward()` visits only what it "
+        f"should.{spare}"
     )

@@ -65,9 +65,11 @@ def on_two_ranks(function: Callable[..., Any], *args: Any, **kwargs: Any) -> lis
         workers = [running.enter_context(_worker(folder, rank)) for rank in range(RANKS)]
         outcomes: dict[int, dict[str, Any]] = {}
         try:
-            for done in Progress(RANKS, "Running two workers"):
+            progress = Progress(RANKS, "Running two workers")
+            for done in progress:
                 while len(outcomes) <= done:
                     time.sleep(0.05)
+                    progress.tick()
                     _collect(folder, workers, outcomes)
         finally:
             for rank, outcome in sorted(outcomes.items()):

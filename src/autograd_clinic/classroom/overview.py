@@ -2,11 +2,11 @@
 
 from datetime import datetime
 from html import escape
+from pathlib import Path
 
 from autograd_clinic.classroom import progress_file, progress_report
 from autograd_clinic.classroom.learner import Learner, Lesson, lessons
-from autograd_clinic.teaching.kernel import learners_folder
-from autograd_clinic.teaching.pictures import GREEN, GREY, ORANGE, publish
+from autograd_clinic.resources import GREEN, GREY, ORANGE
 
 _CORE_LESSONS = 6  # The others are listed once they are begun.
 _MARK_WIDTH = 14
@@ -18,10 +18,10 @@ _MARKS = {
 }
 
 
-def show_progress() -> None:
-    """Shows what is solved in each lesson, and where to go on."""
+def overview(folder: Path | None) -> dict[str, str]:
+    """What is solved in each lesson, and where to go on, in the formats of a cell's output."""
     learner, course, warning = Learner(""), lessons(), ""
-    if folder := learners_folder():
+    if folder:
         try:
             learner.history = progress_file.read(folder / progress_file.NAME)
         except FileNotFoundError:
@@ -37,10 +37,11 @@ def show_progress() -> None:
     if learner.history.attempts:
         html += _overview(learner, course)
     else:
-        html += "<p>Once you have checked an exercise, your progress shows here.</p>"
-    publish(
-        f'<div style="padding: 10px 6px">{html}</div>', progress_report.one_learner(learner, course)
-    )
+        html += "<p>No exercise had been checked when this cell last ran. Run it to refresh.</p>"
+    return {
+        "text/html": f'<div style="padding: 10px 6px">{html}</div>',
+        "text/plain": progress_report.one_learner(learner, course),
+    }
 
 
 def _overview(learner: Learner, course: list[Lesson]) -> str:

@@ -1,0 +1,1 @@
+"""Runs a training program, and judges its gradients and memory. For `compare` and `check`."""
