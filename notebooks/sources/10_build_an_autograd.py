@@ -47,7 +47,8 @@ print(sin_backward(grad=10.0, x=0.0)[0], "is 10 * cos(0)")
 # %% [markdown]
 # ### Piece 1: the backward of a product (3 minutes)
 #
-# Write the backward function of `a * b`. Replace the `...`, run the cell, and run the check below it.
+# Write the backward function of `a * b`, for arrays and for plain numbers. Don't write into its
+# arguments. Replace the `...`, run the cell, and run the check below it.
 
 
 # %% tags=["exercise"]
@@ -61,14 +62,28 @@ check("10.1")
 
 
 # %% tags=["driver"]
+def cases():
+    yield [np.array(value) for value in (10.0, 2.0, 3.0)]
+    yield [10.0, 2.0, 3.0]
+    rng = np.random.default_rng(0)
+    for shape in [(), (2,), (2, 3)]:
+        for _ in range(6):
+            yield [np.array(rng.integers(-3, 4, shape), dtype=float) for _ in range(3)]
+    yield [np.array(value) for value in ([1.0, -2.0], [0.0, 0.25], [-1.5, 0.0])]
+
+
 def comparisons():
-    for values in [(10.0, 2.0, 3.0), ([1.0, -2.0], [0.5, 4.0], [3.0, -1.5])]:
+    for arrays in cases():
+        values = [np.array(array).tolist() for array in arrays]
         grad, a, b = (torch.tensor(value, requires_grad=True) for value in values)
         expected = torch.autograd.grad(a * b, [a, b], grad)
-        arrays = [np.array(value) for value in values]
         got = my_mul_backward(*arrays)
         is_pair = isinstance(got, list | tuple) and len(got) == 2
         assert is_pair, "Return a list of two gradients: that of `a`, and that of `b`."
+        is_numpy = all(isinstance(one, np.ndarray | np.number | float) for one in got)
+        assert is_numpy, (
+            "Each of the two gradients should be a NumPy array or a number."
+        )
         given = "For grad = {}, a = {} and b = {}".format(*values)
         yield f"{given}, the gradient of `a`", got[0], expected[0]
         yield f"{given}, the gradient of `b`", got[1], expected[1]
@@ -241,30 +256,60 @@ check("10.2")
 
 
 # %% tags=["driver"]
+from autograd_clinic.teaching.checking import pieces
+
+
+def guarded(x):
+    values = np.exp(x.data)
+    y = my_exp(x)
+    assert isinstance(y, Tensor) and y is not x, (
+        "`my_exp` should return a new `Tensor`, as `sin` does."
+    )
+    assert same_result(y.data, values), (
+        f"`exp` should give `{describe(values)}`. Yours gives `{describe(y.data)}`."
+    )
+    if not x.node:
+        assert not y.node, (
+            "`exp` should record no node, since its input needs no gradient."
+        )
+        return y
+    assert y.node, "the result of `exp` has no node. Pass it to `record`."
+    assert y.node.inputs == [x.node], "the `inputs` of your node should be `[x]`."
+    assert len(y.node.saved) == 1, (
+        f"your node saves {len(y.node.saved)} tensors. Save exactly one, as PyTorch does."
+    )
+    (saved,) = y.node.saved
+    assert same_result(saved.data, values), (
+        f"your node saves `{describe(saved.data)}`, where PyTorch's saves `{describe(values)}`."
+    )
+    assert saved.data is y.data and saved.counter is y.counter, (
+        "your node saves a second tensor. Save the very one that you return."
+    )
+    assert callable(y.node.backward), (
+        "your node needs the backward function itself. Don't call it yet."
+    )
+    # The second time with other numbers, which shows whether backward reads what was saved.
+    for numbers in (values, values + 1):
+        grad, array = np.full_like(values, 10.0), np.array(numbers)
+        got = y.node.backward(grad, array)
+        assert np.all(grad == 10) and np.all(array == numbers), (
+            "your backward writes into its arguments, which others may still need."
+        )
+        is_list = isinstance(got, list | tuple) and len(got) == 1
+        assert is_list and isinstance(got[0], np.ndarray | np.number | float), (
+            "your backward should return a list with one NumPy array in it."
+        )
+        assert same_result(got[0], 10 * numbers), (
+            f"your backward should turn grad = {describe(grad)} and saved = {describe(array)} "
+            f"into `{describe(10 * numbers)}`. Yours gives `{describe(got[0])}`."
+        )
+    return y
+
+
 def comparisons():
-    x, theirs = Tensor([1.0, 2.0], True), torch.tensor([1.0, 2.0], requires_grad=True)
-    y, expected = my_exp(x), theirs.exp()
-    assert isinstance(y, Tensor), "Return a `Tensor`, as `sin` does."
-    yield "`exp` of [1, 2]", y.data, expected
-    assert y.node, "The result has no node. Pass it to `record`."
-    assert y.node.inputs == [x.node], "The node's `inputs` should be `[x]`."
-    assert len(y.node.saved) == 1, "Save exactly one tensor, as PyTorch does."
-    saved = y.node.saved[0]
-    yield "for x = [1, 2], the saved tensor", saved.data, expected.grad_fn._saved_result
-    is_same = saved.data is y.data and saved.counter is y.counter
-    assert is_same, "Save the very tensor that you return, and not a second one."
-    expected.backward(torch.tensor([10.0, -1.0]))
-    grad = np.array([10.0, -1.0])
-    got = y.node.run(grad)
-    unchanged = np.array_equal(grad, [10, -1]) and np.allclose(y.data, np.exp([1, 2]))
-    assert unchanged, (
-        "Don't write into backward's arguments: others may still need them."
-    )
-    assert isinstance(got, list | tuple), (
-        "Backward returns a list, with one gradient in it."
-    )
-    yield "for grad = [10, -1], the gradient of x = [1, 2]", got[0], theirs.grad
-    assert not my_exp(Tensor(1.0)).node, "Record no node if `x` needs no gradient."
+    flaw = pieces.flaw_of_piece(2, guarded, globals(), pieces.RETAINING)
+    assert not flaw, flaw
+    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -357,37 +402,46 @@ check("10.3")
 
 
 # %% tags=["driver"]
-def graphs(w):
-    y = w * 3
-    yield "y.sin().sum()", y.sin().sum()
-    yield "y * y + y", y * y + y
-    yield "y + y.sin().exp()", y + y.sin().exp()
-    yield "y.sin().exp() + y", y.sin().exp() + y
+from autograd_clinic.teaching.checking import pieces
 
 
-def count_nodes(node, seen):
-    if node and node not in seen:
-        seen.add(node)
-        for earlier, _ in node.next_functions:
-            count_nodes(earlier, seen)
-    return len(seen)
+def guarded(root):
+    nodes = pieces.nodes_behind(root)
+    before = list(map(pieces.state_of, nodes))
+    order = my_topological_order(root)
+    assert isinstance(order, list), (
+        f"your function should return a list. It returns a `{type(order).__name__}`."
+    )
+    assert None not in order, (
+        "your list has a `None`. Leave it out: that input needs no gradient."
+    )
+    assert all(isinstance(node, Node) for node in order), (
+        "your list should hold the nodes themselves, and nothing else."
+    )
+    assert list(map(pieces.state_of, nodes)) == before, (
+        "your function changes the nodes. Leave the graph as it is."
+    )
+    assert set(order) <= set(nodes), (
+        "your list has nodes of another graph. Start afresh in each call."
+    )
+    yours = f"your order is {[node.name for node in order]}."
+    for node in nodes:
+        assert node in order, f"{yours} One {node.name} node is missing."
+        assert order.count(node) == 1, (
+            f"{yours} It has the same {node.name} node more than once."
+        )
+    for place, node in enumerate(order):
+        for earlier in filter(None, node.inputs):
+            assert earlier not in order[:place], (
+                f"{yours} {earlier.name} would run before {node.name} has sent it a gradient."
+            )
+    return order
 
 
 def comparisons():
-    ours, theirs = Tensor(2.0, True), torch.tensor(2.0, requires_grad=True)
-    for (text, loss), (_, expected) in zip(graphs(ours), graphs(theirs)):
-        order, given = my_topological_order(loss.node), f"For `{text}` with `y = w * 3`"
-        assert isinstance(order, list), "Return a list."
-        assert None not in order, "Leave out `None`: that input needs no gradient."
-        assert len(set(order)) == len(order), f"{given}, your list has a node twice."
-        count = count_nodes(expected.grad_fn, set())
-        yield f"{given}, the number of nodes", len(order), count
-        for place, node in enumerate(order):
-            for earlier in filter(None, node.inputs):
-                assert earlier not in order[:place], (
-                    f"{given}, your order is {[node.name for node in order]}. "
-                    f"{earlier.name} would run before {node.name} has sent it a gradient."
-                )
+    flaw = pieces.flaw_of_piece(3, guarded, globals(), pieces.RETAINING)
+    assert not flaw, flaw
+    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -481,34 +535,40 @@ check("10.4")
 
 
 # %% tags=["driver"]
-def shared_array(w):
-    y, z = w.sin(), w.exp()
-    return ((y + z) + y).sum()
+from autograd_clinic.teaching.checking import pieces
+
+
+def guarded(root, run):
+    nodes, ran = pieces.nodes_behind(root), []
+    before = list(map(pieces.state_of, nodes))
+
+    def watched(node, grad, /):
+        assert node in nodes, (
+            f"`run` should get a node of this graph. It gets a `{type(node).__name__}` that isn't one."
+        )
+        assert node not in ran, (
+            f"you run the same {node.name} node twice. Run it once, with the sum of its gradients."
+        )
+        assert isinstance(grad, np.ndarray | np.number | float | int), (
+            f"`run` should get a NumPy array as `grad`. It gets a `{type(grad).__name__}`."
+        )
+        ran.append(node)
+        return run(node, grad)
+
+    my_run_backward(root, watched)
+    for node in nodes:
+        assert node in ran, (
+            f"you never call `run(node, grad)` for one {node.name} node."
+        )
+    assert list(map(pieces.state_of, nodes)) == before, (
+        "your function changes the nodes. Leave the graph as it is."
+    )
 
 
 def comparisons():
-    programs = {
-        "w.sin().sum()": lambda w: w.sin().sum(),
-        "(w * 3).exp().sum()": lambda w: (w * 3).exp().sum(),
-        "(w * w + w).sum()": lambda w: (w * w + w).sum(),
-        "y, z = w.sin(), w.exp(); (y + z + y).sum()": shared_array,
-    }
-    for text, program in programs.items():
-        w, theirs = (
-            Tensor([1.0, 2.0], True),
-            torch.tensor([1.0, 2.0], requires_grad=True),
-        )
-        loss, ran = program(w), []
-
-        def run(node, grad, ran=ran):
-            ran.append(node)
-            return node.run(grad)
-
-        my_run_backward(loss.node, run)
-        program(theirs).backward()
-        once = len(ran) == len(set(ran)) == len(topological_order(loss.node))
-        assert once, f"For `{text}`, call `run(node, grad)` exactly once for each node."
-        yield f"for `{text}` at w = [1, 2], `w.grad`", w.grad.data, theirs.grad
+    flaw = pieces.flaw_of_piece(4, guarded, globals(), pieces.RETAINING)
+    assert not flaw, flaw
+    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -623,31 +683,49 @@ def my_free(node):
 check("10.5")
 
 # %% tags=["driver"]
-import weakref
+from autograd_clinic.teaching.checking import pieces
+
+
+def guarded(node):
+    nodes = pieces.nodes_behind(node)
+    others = [
+        saved for other in nodes[1:] for saved in other.saved if saved.data is not None
+    ]
+    arrays = [saved.data for saved in node.saved]
+    copies, before = [array.copy() for array in arrays], pieces.state_of(node)
+    my_free(node)
+    yours = f"after you free the {node.name} node,"
+    assert all(map(np.array_equal, arrays, copies)), (
+        f"{yours} an array that the program still uses has other numbers."
+    )
+    kept = getattr(node, "saved", None)
+    assert (
+        isinstance(kept, list)
+        and len(kept) == len(arrays)
+        and all(isinstance(one, SavedTensor) for one in kept)
+    ), f"{yours} `node.saved` should be a list with the same `SavedTensor`s as before."
+    assert all(getattr(one, "data", ...) is None for one in kept), (
+        f"{yours} the `data` of each saved tensor should be `None`."
+    )
+    held = [value for one in (node, *kept) for value in vars(one).values()]
+    held += [item for value in held if isinstance(value, list) for item in value]
+    assert not any(isinstance(value, np.ndarray) for value in held), (
+        f"{yours} it still holds an array, under another name."
+    )
+    assert pieces.state_of(node) == before, (
+        f"{yours} more than its arrays has changed. Leave its inputs, its backward and the versions as they are."
+    )
+    assert all(saved.data is not None for saved in others), (
+        f"{yours} a node behind it is freed too, before it has run."
+    )
 
 
 def comparisons():
-    w = Tensor([1.0, 2.0], True)
-    a, b = w + 1, w + 2
-    product, memory = a * b, weakref.ref(b.data)
-    inputs = list(product.node.inputs)
-    del b
-    my_free(product.node)
-
-    theirs = torch.tensor([1.0, 2.0], requires_grad=True) + 1
-    (theirs * theirs).sum().backward()
-    yield "after freeing, a saved tensor that the program still uses", a.data, theirs
-    assert memory() is None, (
-        "After freeing the node of `a * b`, the array of `b` is still in memory."
+    flaw = pieces.flaw_of_piece(
+        5, guarded, globals(), pieces.FREEING + pieces.RETAINING
     )
-    marked = [saved.data is None for saved in product.node.saved] == [True, True]
-    assert marked, (
-        "The node of `a * b` should still have two saved tensors, each with `data` of `None`."
-    )
-    assert product.node.inputs == inputs, (
-        "Keep the node's `inputs`. PyTorch's nodes stay linked too."
-    )
-    my_free(a.node)
+    assert not flaw, flaw
+    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -707,10 +785,10 @@ run_backward(loss.node, run_and_free)
 print_memory("after backward:", loss)
 
 # %% [markdown]
-# That has a price. Here is a second backward pass through our example. It is meant to fail.
+# That has a price. Here is a second backward pass through one graph. It is meant to fail.
 
 # %% tags=["raises-exception"]
-loss = example()["loss"]
+loss = Tensor(2.0, requires_grad=True).sin() * 3
 run_backward(loss.node, run_and_free)
 run_backward(loss.node, run_and_free)
 
@@ -740,39 +818,33 @@ check("10.6")
 
 
 # %% tags=["driver"]
-def our_backward(loss):
-    def run(node, grad):
+from autograd_clinic.teaching.checking import pieces
+
+
+def guarded(node):
+    is_freed = any(saved.data is None for saved in node.saved)
+    try:
         my_check_not_freed(node)
-        gone = any(saved.data is None for saved in node.saved)
-        assert not gone, (
-            f"A freed {node.name} node passed your check. Raise `FreedError`."
+    except RuntimeError as error:
+        assert isinstance(error, FreedError), (
+            f"your check raises `{type(error).__name__}`. Raise `FreedError`."
         )
-        return run_and_free(node, grad)
-
-    run_backward(loss.node, run)
-
-
-def repeat(formula, times, tensor, backward):
-    w = tensor([1.0, 2.0], requires_grad=True)
-    loss = formula(w).sum()
-    for _ in range(times):
-        backward(loss)
-    return w.grad
+        assert is_freed, (
+            f"your check stops the {node.name} node, which has all that it needs to run."
+        )
+        assert str(error), "your `FreedError` has no message. Say what has happened."
+        raise
+    assert not is_freed, (
+        f"a freed {node.name} node gets past your check. Raise `FreedError`."
+    )
 
 
 def comparisons():
-    formulas = {
-        "w + 1": lambda w: w + 1,
-        "w * w": lambda w: w * w,
-        "w.exp()": lambda w: w.exp(),
-    }
-    for times, calls in [(1, "one backward call"), (2, "two backward calls")]:
-        for text, formula in formulas.items():
-            got = result_of(repeat, formula, times, Tensor, our_backward)
-            expected = result_of(
-                repeat, formula, times, torch.tensor, torch.Tensor.backward
-            )
-            yield f"the result of {calls} on `({text}).sum()`", got, expected
+    flaw = pieces.flaw_of_piece(
+        6, guarded, globals(), pieces.FREEING + pieces.RETAINING
+    )
+    assert not flaw, flaw
+    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -838,7 +910,8 @@ flip_through(watch_backward(example(), run_backward, run_and_free), label="step"
 # ### Piece 7: an in-place operation (7 minutes)
 #
 # Write the function behind `x += other`. It has three jobs: write the sum into the array that `x`
-# already has, count that write, and record an "Add" node, since the gradient must reach `other` too.
+# already has, count that write, and record an "Add" node as `add` does, since the gradient must reach
+# `other` too.
 
 
 # %% tags=["exercise"]
@@ -852,30 +925,55 @@ check("10.7")
 
 
 # %% tags=["driver"]
-def write_twice(tensor, add_in_place):
-    w = tensor([1.0, 2.0], requires_grad=True)
-    y = w + 1
-    memory = y.data
-    returned = [add_in_place(y, w.sin()), add_in_place(y, tensor([1.0, 1.0]))]
-    assert all(one is y for one in returned), "Return `x` itself, and not a new tensor."
-    return w, y, memory
+from autograd_clinic.teaching.checking import pieces
+
+
+def guarded(x, other):
+    array, counter, inputs = x.data, x.counter, [x.node, other.node]
+    values, version = x.data + other.data, counter.version + 1
+    untouched = other.data.tolist(), other.counter.version, other.node
+    assert my_add_(x, other) is x, "your function should return `x` itself."
+    assert same_result(x.data, values), (
+        f"`x` should become `{describe(values)}`. Yours is `{describe(x.data)}`."
+    )
+    assert np.shares_memory(x.data, array), (
+        "`x` no longer has the array that it had before."
+    )
+    assert x.counter is counter, (
+        "`x` gets another counter. Keep the old one: saved tensors refer to it."
+    )
+    assert counter.version == version, (
+        f"the version of `x` should become {version}. Yours is {counter.version}."
+    )
+    if other is not x:
+        assert other.counter.version == untouched[1], (
+            "the version of `other` changes, though nothing was written into it."
+        )
+        assert (other.data.tolist(), other.node) == untouched[::2], (
+            "`other` changes. Leave it as it is."
+        )
+    if not any(inputs):
+        assert not x.node, "`x` gets a node, though neither tensor needs a gradient."
+        return x
+    assert x.node and x.node not in inputs, (
+        "`x` should get a new node, since one of the two tensors needs a gradient."
+    )
+    assert isinstance(x.node.name, str) and callable(x.node.backward), (
+        "your node needs a name, and then the backward function itself."
+    )
+    assert not x.node.saved, (
+        "your node saves tensors. The backward of a sum needs none, and PyTorch saves none."
+    )
+    assert set(x.node.inputs) - {None} == set(inputs) - {None}, (
+        "the inputs of your node should be the old node of `x`, and the node of `other`."
+    )
+    return x
 
 
 def comparisons():
-    w, y, memory = write_twice(Tensor, my_add_)
-    their_w, their_y, their_memory = write_twice(torch.tensor, torch.Tensor.add_)
-    given = "after `y = w + 1; y += w.sin(); y += 1` at w = [1, 2]"
-    yield f"{given}, `y`", y.data, their_y
-    yield f"{given}, the array that `y` had at first", memory, their_memory
-    yield f"{given}, the version of `y`", y.counter.version, their_y._version
-    run_backward(y.sum().node, Node.run)
-    their_y.sum().backward()
-    yield f"{given}, the gradient of `y.sum()`", w.grad and w.grad.data, their_w.grad
-    saved = y.sin().node.saved[0]
-    my_add_(y, w)
-    assert saved.counter is y.counter, (
-        "Keep the counter object of `x`: saved tensors refer to it."
-    )
+    flaw = pieces.flaw_of_piece(7, guarded, globals(), pieces.WRITES + pieces.RETAINING)
+    assert not flaw, flaw
+    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -964,35 +1062,45 @@ check("10.8")
 
 
 # %% tags=["driver"]
-def our_backward(loss):
-    def run(node, grad):
+import re
+
+from autograd_clinic.teaching.checking import pieces
+
+
+def guarded(node):
+    before = pieces.state_of(node)
+    versions = [(saved.version, saved.counter.version) for saved in node.saved]
+    changed = [(then, now) for then, now in versions if then != now]
+    try:
         my_check_versions(node)
-        return node.run(grad)
-
-    run_backward(loss.node, run)
-
-
-def run_lines(lines, tensor, backward):
-    names = {"w": tensor([1.0, 2.0], requires_grad=True)}
-    exec(lines, names)
-    backward(names["z"].sum())
-    return names["w"].grad
+    except RuntimeError as error:
+        assert isinstance(error, OverwrittenError), (
+            f"your check raises `{type(error).__name__}`. Raise `OverwrittenError`."
+        )
+        assert changed, (
+            f"your check stops the {node.name} node, though nothing that it saved was written to afterwards."
+        )
+        numbers = set(map(int, re.findall(r"\d+", str(error))))
+        assert any(numbers >= set(pair) for pair in changed), (
+            "your message should have both versions in it, {} and {}.".format(
+                *changed[0]
+            )
+        )
+        raise
+    assert not changed, (
+        f"the {node.name} node gets past your check, though a tensor that it saved was written to afterwards. Raise `OverwrittenError`."
+    )
+    assert pieces.state_of(node) == before, (
+        "your check changes the node. It should only look."
+    )
 
 
 def comparisons():
-    for lines in [
-        "z = w.exp()",
-        "z = w.exp(); z += 1",
-        "y = w + 1; y += 1; z = y.sin()",
-        "y = w + 1; y += 1; z = y.sin(); y += 1",
-        "y = w + 1; z = y.sin(); y += 1; y += -1",
-        "y = w + 1; z = w * y; y += 1",
-        "y = w + 1; z = y * w; y += 1",
-        "y = w + 1; z = y.exp(); y += 1",
-    ]:
-        got = result_of(run_lines, lines, Tensor, our_backward)
-        expected = result_of(run_lines, lines, torch.tensor, torch.Tensor.backward)
-        yield f"after `{lines}`, the result of backward from `z.sum()`", got, expected
+    flaw = pieces.flaw_of_piece(
+        8, guarded, globals(), pieces.WRITES * 2 + pieces.RETAINING
+    )
+    assert not flaw, flaw
+    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -1017,8 +1125,9 @@ def comparisons():
 # %% [markdown] tags=["also-right"]
 # ```python
 # def my_check_versions(node):
-#     if any(saved.counter.version > saved.version for saved in node.saved):
-#         raise OverwrittenError("overwritten")
+#     versions = [(saved.version, saved.counter.version) for saved in node.saved]
+#     if any(now > then for then, now in versions):
+#         raise OverwrittenError(f"overwritten: {versions}")
 # ```
 
 # %% [markdown] tags=["tempting"]
@@ -1054,20 +1163,35 @@ check("10.9")
 
 
 # %% tags=["driver"]
-def comparisons():
-    y = Tensor([1.0, 2.0], True) + 1
-    node, detached = y.node, my_detach(y)
-    assert isinstance(detached, Tensor), "Return a `Tensor`."
-    assert y.node is node, (
-        "`x` has lost its node. Leave it alone, and return a new tensor."
+from autograd_clinic.teaching.checking import pieces
+
+
+def guarded(x):
+    node, version = x.node, x.counter.version
+    result = my_detach(x)
+    assert isinstance(result, Tensor), (
+        f"your function should return a `Tensor`. It returns a `{type(result).__name__}`."
     )
-    assert detached.node is None, "The new tensor should have no node."
-    theirs = torch.tensor([1.0, 2.0], requires_grad=True) + 1
-    detached.add_(10)
-    theirs.detach().add_(10)
-    given = "for y = [2, 3], after `y.detach().add_(10)`"
-    yield f"{given}, `y`", y.data, theirs
-    yield f"{given}, the version of `y`", y.counter.version, theirs._version
+    assert x.node is node, (
+        "`x` loses its node. Leave it alone, and return a new tensor."
+    )
+    assert result is not x, "your function returns `x` itself. Return a new tensor."
+    assert result.node is None, "the new tensor should have no node."
+    assert isinstance(result.counter, VersionCounter), (
+        "the `counter` of the new tensor should be a `VersionCounter`."
+    )
+    assert x.counter.version == version, (
+        "the version of `x` changes, though nothing was written into it."
+    )
+    return result
+
+
+def comparisons():
+    flaw = pieces.flaw_of_piece(
+        9, guarded, globals(), pieces.DETACHES * 2 + pieces.WRITES
+    )
+    assert not flaw, flaw
+    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -1221,7 +1345,9 @@ def train(tensor, cure):
 rows = []
 for cure in ["nothing", "retain_graph", "detach"]:
     yours, theirs = result_of(train, Tensor, cure), result_of(train, torch.tensor, cure)
-    assert same_result(yours, theirs)
+    assert same_result(yours, theirs), (
+        f"When we add {cure}, your engine gives {yours}, but PyTorch gives {theirs}."
+    )
     rows.append([cure, describe(yours), describe(theirs)])
 
 table(["what we add", "w on your engine", "w on PyTorch"], rows)
@@ -1237,7 +1363,9 @@ endings = Counter()
 for seed in range(1000):
     program = random_program(seed)
     yours, theirs = result_of(program, Tensor), result_of(program, torch.tensor)
-    assert same_result(yours, theirs), f"The engines differ on\n{program.__doc__}"
+    assert same_result(yours, theirs), (
+        f"Your engine and PyTorch differ on\n{program.__doc__}"
+    )
     endings[describe(yours) if isinstance(yours, str) else "the same gradient"] += 1
 
 print(random_program(seed=1).__doc__)
@@ -1271,25 +1399,20 @@ check("10.10")
 
 
 # %% tags=["driver"]
-def write_and_go_back(tensor, write, backward, times):
-    w = tensor([1.0, 2.0], requires_grad=True)
-    y = w + 1
-    loss = y.sin().sum()
-    write(y)
-    for _ in range(times):
-        backward(loss)
-    return w.grad
+from autograd_clinic.teaching.checking import pieces
+
+
+def guarded(loss, retain_graph):
+    try:
+        my_unchecked_backward(loss)
+    except OverwrittenError:
+        raise AssertionError("your backward still raises the in-place error.") from None
 
 
 def comparisons():
-    # A write through `.data` gets past PyTorch's own version check.
-    ours = Tensor, lambda y: y.add_(1), my_unchecked_backward
-    theirs = torch.tensor, lambda y: y.data.add_(1), torch.Tensor.backward
-    for times, calls in [(1, "a backward call"), (2, "two backward calls")]:
-        got, expected = (
-            result_of(write_and_go_back, *one, times) for one in (ours, theirs)
-        )
-        yield f"the result of {calls} after a write into a saved tensor", got, expected
+    flaw = pieces.flaw_of_piece(10, guarded, globals(), pieces.WRITES + pieces.FREEING)
+    assert not flaw, flaw
+    yield from ()
 
 
 # %% [markdown] tags=["hint"]

@@ -14,27 +14,36 @@ _ERRORS = {
 }
 
 
+def error_word(error: BaseException) -> str | None:
+    """Which of the two errors this is, on either engine. A learner's class counts, not its text."""
+    classes = [one.__name__ for one in type(error).__mro__]
+    ours = [word for word, (name, _) in _ERRORS.items() if name in classes]
+    theirs = [word for word, (_, phrase) in _ERRORS.items() if phrase in str(error)]
+    return next(iter(ours + theirs), None)
+
+
 def result_of(program: Callable[..., Any], *arguments: Any) -> Any:
     """The numbers that the program returns, or the error it ends in: "freed" or "overwritten"."""
     try:
         result = program(*arguments)
     except RuntimeError as error:
-        for word, (our_class, their_phrase) in _ERRORS.items():
-            if type(error).__name__ == our_class or their_phrase in str(error):
-                return word
+        if word := error_word(error):
+            return word
         raise
     return None if result is None else result.data.tolist()
 
 
 def same_result(one: Any, other: Any) -> bool:
     """The same error, or the same numbers as far as PyTorch's float32 can tell."""
-    if isinstance(one, str) or isinstance(other, str):
+    if isinstance(one, str | None) or isinstance(other, str | None):
         return bool(one == other)
-    return np.allclose(one, other, rtol=1e-3, atol=1e-3)
+    return np.shape(one) == np.shape(other) and np.allclose(one, other, rtol=1e-3, atol=1e-3)
 
 
 def describe(result: Any) -> str:
-    return f"error: {result}" if isinstance(result, str) else str(np.round(result, 3).tolist())
+    if isinstance(result, str):
+        return f"error: {result}"
+    return str(result if result is None else np.round(result, 3).tolist())
 
 
 def random_program(seed: int) -> Callable[[Any], Any]:
