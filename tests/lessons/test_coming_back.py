@@ -132,5 +132,5 @@ def test_an_unfinished_exercise_does_not_stop_the_run_and_another_cell_is_named(
         expect(typo).to_be_in_viewport()
         typo.locator(".cm-content").click()
         command(page, "notebook:delete-cell")
-        run_above_and_then("fit_line", until="call train_shares() in a new cell")
+        run_above_and_then("fit_line", until="call train_shares()")
         expect(last).to_contain_text("__main__.fit_line")
