@@ -129,7 +129,7 @@ def test_an_unfinished_exercise_does_not_stop_the_run_and_another_cell_is_named(
         expect(last).to_contain_text(re.compile(r"Exercise 2: repair.*line 2 .*pritn\(1\)"))
         last.get_by_role("link").click()
         typo = shown(page).locator(".jp-CodeCell", has_text="pritn").first
-        expect(typo).to_be_in_viewport()
+        expect(shown(page).locator("h3", has_text="Exercise 2: repair")).to_be_in_viewport()
         typo.locator(".cm-content").click()
         command(page, "notebook:delete-cell")
         run_above_and_then("fit_line", until="call train_shares()")

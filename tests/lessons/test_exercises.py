@@ -267,7 +267,8 @@ def test_answers_written_from_the_task_alone(learner_at, number):
         ("02.0", "from autograd_clinic.models.hourglass import Up as Theirs\nMyUp = Theirs"),
         ("02.0", "class MyUp(nn.Module):\n    def __init__(self, width):\n        super().__init__()\n        self.up = Up(width)\n    def forward(self, x, skip):\n        return self.up(x, skip)"),
         ("04.2", "from autograd_clinic.models import yolo_tiny\nMyLoss = yolo_tiny.YoloLoss\nclass MyCriterion:\n    def __call__(self, output, truth):\n        return MyLoss.apply(output, *target_and_factor(output, truth))\ndef train_my_port():\n    four_steps(in_halves(MyCriterion()))"),
-        ("10.2", "def my_exp_backward(grad, saved): ...\ndef my_exp(x):\n    return exp(x)"),
+        ("10.1", "def my_mul_backward(grad, a, b):\n    return mul_backward(grad, a, b)"),
+        ("10.5", "my_free = free"),
     ],
 )  # fmt: skip
 def test_the_courses_own_code_is_no_answer(learner_at, number, code):
