@@ -16,7 +16,7 @@ from autograd_diagnosis.analysis.analyses import Analyses
 from autograd_diagnosis.findings import Findings, ranked
 from autograd_diagnosis.graph import internals
 from autograd_diagnosis.report import Finding, GradientTable, Line, Report
-from autograd_diagnosis.report.report import CAUGHT_ERROR
+from autograd_diagnosis.report.report import CAUGHT_ERROR, UNTESTED
 from autograd_diagnosis.trace import events, tracebacks, tracer
 from autograd_diagnosis.trace.context import GraphContext
 from autograd_diagnosis.trace.user_code import name_source
@@ -221,7 +221,7 @@ class Run:
         if self.backward_failed and error is None:
             self.remarks.append(CAUGHT_ERROR)
         if not is_tested(torch.__version__):
-            self.remarks.append(f"The diagnosis is not tested on PyTorch {torch.__version__}.")
+            self.remarks.append(f"{UNTESTED}{torch.__version__}.")
         if recorder.failure:
             self.remarks.append(f"The diagnosis may have missed something ({recorder.failure}).")
             recorder.failure = None

@@ -227,7 +227,7 @@ class _Command:
                 option = f"--steps {settings.steps}"
                 self._say(f"\nautograd-clinic stopped the program, as {option} asked.")
             self._say(f"\n{report}")
-        status = int(bool(report.findings or (settings.strict and report.remarks)))
+        status = int(bool(report.findings or (settings.strict and report.strict_remarks)))
         for save in (self._save_json, self._save_picture):
             try:
                 save(report)

@@ -51,8 +51,8 @@ class DiagnoseTests:
             pytest.fail(
                 f"The test passed, but --diagnose found {first.cause}{place}", pytrace=False
             )
-        if report and self._strict and report.backward_calls and report.remarks and not kept:
-            remark = report.remarks[0]
+        if report and self._strict and report.backward_calls and report.strict_remarks and not kept:
+            remark = report.strict_remarks[0]
             pytest.fail(
                 f"The test passed, but --diagnose-strict has a remark: {remark}", pytrace=False
             )

@@ -17,6 +17,7 @@ CAUGHT_ERROR = (
     "A backward call failed, and the error was caught inside the watched code. To have it "
     "explained, catch it outside."
 )
+UNTESTED = "The diagnosis is not tested on PyTorch "
 _NO_FINDING = "Diagnosis: no finding. That doesn't show that the training is right."
 _NO_BACKWARD = (
     "Diagnosis: no backward call was seen, so no gradient was checked. Training on another thread "
@@ -48,6 +49,11 @@ class Report:
     gradients: GradientTable = field(default_factory=GradientTable)
     measured_steps: int = 0
     replica: Replica | None = None
+
+    @property
+    def strict_remarks(self) -> list[str]:
+        """Those that fail a strict run. An untested PyTorch says nothing about the program."""
+        return [remark for remark in self.remarks if not remark.startswith(UNTESTED)]
 
     def __str__(self) -> str:
         return self.as_text()

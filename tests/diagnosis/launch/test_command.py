@@ -183,3 +183,9 @@ def test_a_remark_fails_only_under_strict(run, options, status):
     code, _, err = run(program, *options)
     assert code == status and "line 3 detaches" in " ".join(err.split())
     assert run(program.replace(".detach()", ""), *options)[0] == 0
+
+
+def test_an_untested_pytorch_is_no_failure_under_strict(run, monkeypatch):
+    monkeypatch.setattr("torch.__version__", "3.0.0")
+    code, _, err = run(QUIET.replace("y.data.zero_()", ""), "--strict")
+    assert code == 0 and "not tested on PyTorch 3.0.0" in err

@@ -123,5 +123,20 @@ def test_a_remark_fails_a_test_only_under_strict(project, option, status):
     assert done.returncode == status and ("1 failed, 1 passed" in done.stdout) == bool(status)
 
 
+@pytest.mark.slow
+def test_an_untested_pytorch_is_no_failure_under_strict(project):
+    project.write(
+        "test_newer.py",
+        """
+        import torch
+        torch.__version__ = "3.0.0"
+        def test_backward():
+            torch.ones(1, requires_grad=True).exp().backward()
+        """,
+    )
+    done = run_pytest(project, "--diagnose-strict", "-rP")
+    assert done.returncode == 0 and "not tested on PyTorch 3.0.0" in done.stdout
+
+
 def test_pytest_finds_the_plugin():
     assert PLUGIN in [entry.value for entry in entry_points(group="pytest11")]
