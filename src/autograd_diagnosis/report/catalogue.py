@@ -78,7 +78,6 @@ class Label(str, Enum):
     RAISED = "raised"
     LOSS = "loss"
     BACKWARD = "backward"
-    CLEARED = "cleared"
     OWN_LOSS = "own loss"
     UNSCALED = "unscaled"
     UPDATE = "update"

@@ -1,7 +1,7 @@
 """The table of what each module's gradients did, as plain data, and as text and HTML."""
 
-import html
 import math
+import os
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
-from autograd_diagnosis.report.text import as_html, printable, wrapped
+from autograd_diagnosis.report.text import as_html, html_table, printable, text_table, wrapped
 
 MOST_ROWS = 15
 _MOST_LOSSES = 4
@@ -17,8 +17,7 @@ _HEADINGS = ("module", "weights", "optimizer", "reached by", "gradient", "change
 _LOSS_WIDTH = 28
 _KEY = (
     "`gradient` is the norm, and `change` the size of the update as a share of the weights, both "
-    "in "
-    "the last step that was measured."
+    "in the last step that was measured."
 )
 
 
@@ -128,26 +127,17 @@ class GradientTable(tuple[Row, ...]):
             first, *more = _in_lines([printable(loss) for loss in row.shown_losses])
             rows.append(("!" if row.unusual else " ", module, count, optimizer, first, *rest))
             rows += [("", "", "", "", line, "", "", "") for line in more]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows]
-        return "\n".join([*lines, *(wrapped(note, "   ") for note in self._notes())])
+        return "\n".join([*text_table(rows), *(wrapped(note, "   ") for note in self._notes())])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:
-        def line(cells: Sequence[str], tag: str, style: str = "") -> str:
-            start = f'<{tag} style="text-align:left;overflow-wrap:anywhere;{style}">'
-            return f"<tr>{''.join(f'{start}{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
         if not self:
             return f"<p>{self!r}</p>"
-        marked = "font-weight:bold;background:#d55e0030"
-        rows = "".join(line(row.cells(), "td", marked * row.unusual) for row in self)
+        marked = [row.cells() for row in self if row.unusual]
+        table = html_table([_HEADINGS, *map(Row.cells, self)], marked)
         notes = "<br>".join(map(as_html, self._notes()))
-        table = (
-            f'<table style="margin-left:0;table-layout:auto">{line(_HEADINGS, "th")}{rows}</table>'
-        )
         return f'{table}<p style="font-size:90%;max-width:64em">{notes}</p>'
 
     def _notes(self) -> list[str]:
@@ -192,9 +182,7 @@ def _name(members: list[tuple[str, ...]], everything: list[tuple[str, ...]]) -> 
         for p in members
     )
     modules = list(dict.fromkeys(whole))
-    common = members[0]
-    while any(path[: len(common)] != common for path in members):
-        common = common[:-1]
+    common = os.path.commonprefix(members)
     if len(modules) == 1:
         return "".join(common)
     if len({re.sub(r"\[\d+\]", "[]", "".join(path)) for path in modules}) == 1:

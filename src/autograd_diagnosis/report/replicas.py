@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from autograd_diagnosis.report.text import listing
 
 DRIFT = (
-    "The ranks disagree on {names} by step {step}, so each trains a model of its own. "
-    "In one "
+    "The ranks disagree on {names} by step {step}, so each trains a model of its own. In one "
     "step: {history}.{wrapped} That is right if each rank is meant to have its own weights."
 )
 WRAPPED = (

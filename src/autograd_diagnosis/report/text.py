@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 WIDTH = 100
 _MOST_NAMES = 3
+# A translucent colour reads in the light and the dark theme.
+_MARK = "font-weight:bold;background:#d55e0030"
 
 
 def printable(text: str) -> str:
@@ -24,6 +26,23 @@ def wrapped(text: str, start: str = "") -> str:
 def as_html(text: str) -> str:
     parts = html.escape(printable(text)).split("`")
     return "".join(f"<code>{part}</code>" if i % 2 else part for i, part in enumerate(parts))
+
+
+def text_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows]
+
+
+def html_table(rows: Sequence[Sequence[str]], marked: Sequence[Sequence[str]]) -> str:
+    """The first row has the headings."""
+    lines = []
+    for index, cells in enumerate(rows):
+        tag = "td" if index else "th"
+        start = (
+            f'<{tag} style="text-align:left;overflow-wrap:anywhere;{_MARK * (cells in marked)}">'
+        )
+        lines.append(f"<tr>{''.join(f'{start}{html.escape(cell)}</{tag}>' for cell in cells)}</tr>")
+    return f'<table style="margin-left:0;table-layout:auto">{"".join(lines)}</table>'
 
 
 def listing(names: Sequence[str]) -> str:
