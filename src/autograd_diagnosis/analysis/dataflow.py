@@ -118,7 +118,8 @@ class DataFlow(events.Listener):
         if call.needed is None or not call.gradients:
             return
         site, kind, weights = call.record.site, CutKind.GRADIENT, 0
-        if call.builds_graph and (line := functions.unrecorded_backward(call.context)):
+        is_lost = call.builds_graph and not any(g.requires_grad for g in tensors_in(call.gradients))
+        if is_lost and (line := functions.unrecorded_backward(call.context)):
             site, kind = Site((line,), function_depth=0), CutKind.BACKWARD
         for loss in call.losses:
             weights |= self.lineage(loss, site).weights

@@ -78,13 +78,11 @@ def incoming_gradients(frames: Iterable[FrameType]) -> Iterator[torch.Tensor]:
 
 
 def unrecorded_backward(context: GraphContext) -> Call | None:
-    """A line where a Function's backward leaves the graph, so that it has no second derivative."""
+    """For a gradient with no graph in spite of `create_graph`: the line of a Function to blame."""
     leaving = {"numpy", "detach", "data", "item"}
-    for node in own_nodes(context):
-        backward = method(context, node, "backward")
-        if line := backward and source.first_call(backward, lambda s: source.names(s) & leaving):
-            return line
-    return None
+    backwards = [*filter(None, (method(context, node, "backward") for node in own_nodes(context)))]
+    lines = (source.first_call(one, lambda s: source.names(s) & leaving) for one in backwards)
+    return next(filter(None, lines), None) or next(map(return_line, backwards), None)
 
 
 def assignment_to_ctx(context: GraphContext, node: Node, name: str) -> Call | None:

@@ -40,7 +40,7 @@ def _model(weight: Weight) -> tuple[str, ...]:
 
 
 def _row(weight: Weight, has_updates: bool) -> Row:
-    norm, events = weight.gradient_norm, weight.rounds[-1] if weight.rounds else weight.events
+    events = weight.rounds[-1] if weight.rounds else weight.events
     order = list(dict.fromkeys(map(_described, events)))
     stepped = [optimizer for optimizer in weight.optimizers if optimizer.steps]
     return Row(
@@ -54,12 +54,14 @@ def _row(weight: Weight, has_updates: bool) -> Row:
         losses=tuple(weight.terms),
         backward_calls=tuple(dict.fromkeys(filter(None, map(_place, weight.backwards)))),
         order=tuple(order[-_MOST_EVENTS:]),
-        gradient_norm=norm if norm is not None and math.isfinite(norm) else None,
-        change=weight.change
-        if weight.change is not None and math.isfinite(weight.change)
-        else None,
+        gradient_norm=_if_finite(weight.gradient_norm),
+        change=_if_finite(weight.change),
         status=_status(weight, has_updates).value,
     )
+
+
+def _if_finite(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None
 
 
 def _described(event: Event) -> str:

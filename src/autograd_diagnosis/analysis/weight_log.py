@@ -97,6 +97,15 @@ class WeightLog(events.Listener):
             self._optimizers[id(optimizer)] = known
         return known
 
+    def optimizer_variable(self, weights: Iterable[Weight] = ()) -> str:
+        """Of the one optimizer that these weights have, or else that the program has, if any."""
+        own = [optimizer for weight in weights for optimizer in weight.optimizers[-1:]]
+        in_use = [
+            optimizer for optimizer in self.optimizers if optimizer.steps or optimizer.alive()
+        ]
+        variables = {optimizer.variable for optimizer in own or in_use}
+        return variables.pop() if len(variables) == 1 else ""
+
     def live_weights(self, call: events.BackwardCall) -> dict[Weight, Tensor]:
         """Those of the optimizers, and those of the graph in detail or for updates by hand."""
         alive = filter(None, (record.alive() for record in self._optimizers.values()))

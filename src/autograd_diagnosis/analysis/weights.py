@@ -176,6 +176,11 @@ class Optimizer:
         return self.variable or self.kind
 
     @property
+    def in_code(self) -> str:
+        """For a fix, in which its class would not do."""
+        return self.variable or "optimizer"
+
+    @property
     def bits(self) -> int:
         return sum({weight.bit for weight in self.weights})
 

@@ -9,12 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from autograd_diagnosis.analysis import holders, pictures, source
-from autograd_diagnosis.detectors.base import (
-    NOT_NOTICED,
-    Detector,
-    Entry,
-    finding,
-)
+from autograd_diagnosis.detectors.base import NOT_NOTICED, Detector, Entry, finding
 from autograd_diagnosis.detectors.shared.overwrite import (
     EARLY_STEP,
     UNCHECKED_WRITE,
@@ -41,7 +36,8 @@ CHANGED_RECOMPUTATION = Entry(
     "Backward ran the checkpointed function again, and it did something else the second time. "
     "`checkpoint` restores PyTorch's random state, but not Python's or NumPy's, nor an attribute, "
     "a cache or a loop variable that has changed since.",
-    "Make it depend on its arguments alone: draw or look up the value outside, and pass it in.",
+    "Make {function} depend on its arguments alone: draw or look up the value outside, and pass "
+    "it in.",
 )
 
 
@@ -101,6 +97,7 @@ class CheckpointDetector(Detector):
             Symptom.CHECKPOINT_MISMATCH,
             culprit or called,
             holder=_sets_attribute(statement),
+            function=f"`{culprit.function}`" if culprit else "the checkpointed function",
             certain=bool(failing) or len(set(map(_caller, sites.values()))) == 1,
             events={Label.CALLED: called, Label.BACKWARD: innermost(context.now)},
         )
@@ -142,9 +139,8 @@ class CheckpointDetector(Detector):
         writes = dict(reversed(self._unchecked))
         for node in call.needed or () if writes else ():
             if write := writes.get(sequence_number(node)):
-                entry = UNCHECKED_WRITE
                 return overwrite_finding(
-                    call.context, Symptom.SILENT, node, None, write, entry=entry
+                    call.context, Symptom.SILENT, node, None, write, entry=UNCHECKED_WRITE
                 )
         return None
 

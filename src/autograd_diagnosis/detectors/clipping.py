@@ -7,15 +7,9 @@ from typing import Any
 from torch.amp import GradScaler
 
 from autograd_diagnosis import thresholds
-from autograd_diagnosis.analysis import holders
-from autograd_diagnosis.analysis.weights import Action, Clip, labels, since_cleared
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    Entry,
-    RunEnded,
-    finding,
-    place_of,
-)
+from autograd_diagnosis.analysis import holders, quotes
+from autograd_diagnosis.analysis.weights import Clip, labels, since_cleared
+from autograd_diagnosis.detectors.base import Detector, Entry, RunEnded, finding, place_of
 from autograd_diagnosis.graph import internals
 from autograd_diagnosis.report import Finding
 from autograd_diagnosis.report.catalogue import Cause, Label, Symptom
@@ -27,23 +21,24 @@ from autograd_diagnosis.trace.sites import Site
 NO_EFFECT = Entry(
     Cause.MISPLACED_CLIPPING,
     "This line clips {names} at a moment when no step will use the result, so nothing is clipped.",
-    "Clip between `backward()` and `{optimizer}.step()`, and clip the weights that it updates.",
+    "Clip between {backward} and `{optimizer}.step()`, and clip the weights that it updates.",
 )
 NO_WEIGHTS = Entry(
     Cause.MISPLACED_CLIPPING,
     "This line is given no weights, so nothing is clipped.",
-    "`parameters()` can be gone through only once: call it again here, or keep it as a list.",
+    "If {clipped} came from `parameters()`, it can be gone through only once: call that again "
+    "here, or keep it as a list.",
 )
 ONLY_A_COPY = Entry(
     Cause.MISPLACED_CLIPPING,
     "This line makes clipped copies of the gradients of {names}, which nothing uses.",
-    "Clip in place, with `clamp_`.",
+    "Clip {clipped} in place, with `clamp_`.",
 )
 BETWEEN_BATCHES = Entry(
     Cause.MISPLACED_CLIPPING,
     "This line clips the gradients of {names} while they are still being accumulated. So the "
     "earlier batches of a step are scaled down again and again, and count for less.",
-    "Clip once in each step: after the last `backward()`, just before `{optimizer}.step()`.",
+    "Clip once in each step: after the last {backward}, just before `{optimizer}.step()`.",
 )
 WHILE_SCALED = Entry(
     Cause.SCALED_CLIPPING,
@@ -55,6 +50,7 @@ BEFORE_ANOTHER_BACKWARD = (
     "{place} clips the gradients of {names}, and the backward at {backward} adds to them before "
     "the step. That is right if the limit is meant for the first part alone."
 )
+_CLIPS = ("clip_grad_norm_", "clip_grad_value_", "clamp", "clip")
 
 
 class ClippingDetector(Detector):
@@ -66,10 +62,8 @@ class ClippingDetector(Detector):
     def on_optimizer_step(self, event: OptimizerStep) -> None:
         found = set()
         for events in {weight.rounds[-1] for weight in self.gradients.just_updated}:
-            clip, earlier = None, set()
-            for one in (
-                since_cleared(events) if any(e.action is Action.CLEARED for e in events) else ()
-            ):
+            clip, earlier, applied = None, set(), since_cleared(events)
+            for one in applied if len(applied) < len(events) else ():
                 if one.backward and clip:
                     found.add((clip, one.backward.site, one.backward.site in earlier))
                 earlier |= {one.backward.site} if one.backward else set()
@@ -83,11 +77,9 @@ class ClippingDetector(Detector):
         if not any(map(internals.is_clipping, event.context.all_frames)):
             return None
         clip = max(self._clips(), key=lambda clip: clip.last_run, default=None)
-        events = (
-            (one for weight in clip.weights for one in since_cleared(weight.events)) if clip else ()
-        )
-        if clip and clip.site.line == event.line and all(one.clip for one in events):
-            return self._finding(NO_EFFECT, clip, Symptom.GRAD_IS_NONE)
+        if clip and clip.site.line == event.line:
+            if all(one.clip for weight in clip.weights for one in since_cleared(weight.events)):
+                return self._finding(NO_EFFECT, clip, Symptom.GRAD_IS_NONE)
         return None
 
     def conclude(self, end: RunEnded) -> Iterator[Finding | str]:
@@ -109,11 +101,7 @@ class ClippingDetector(Detector):
                 continue
             if clip.is_copy:
                 yield from [self._finding(ONLY_A_COPY, clip)] * (not clip.is_used)
-            elif (
-                len(clip.updates - clip.updates_with_weights)
-                >= 2
-                >= 2 * len(clip.updates_with_weights)
-            ):
+            elif len(clip.updates_with_weights) <= 1:  # A generator serves the first step.
                 yield self._finding(NO_WEIGHTS, clip)
             elif not clip.is_used and not clip.is_after_unscaling:
                 yield self._finding(NO_EFFECT, clip)
@@ -133,17 +121,18 @@ class ClippingDetector(Detector):
     def _finding(
         self, entry: Entry, clip: Clip, symptom: Symptom = Symptom.SILENT, **details: Any
     ) -> Finding:
-        own = [optimizer for weight in clip.weights for optimizer in weight.optimizers[-1:]]
-        names = {optimizer.variable for optimizer in own}
-        optimizer = names.pop() if len(names) == 1 and entry is not NO_EFFECT else ""
-        if len(self.log.optimizers) == 1:
-            optimizer = self.log.optimizers[0].variable
+        # A clip with no effect may have been given another model's weights.
+        weights = () if entry is NO_EFFECT else clip.weights
+        backwards = [site for weight in clip.weights for site in weight.backwards]
+        clipped = (quotes.operand(clip.site.line, name) for name in _CLIPS)
         return finding(
             entry,
             symptom,
             clip.site.line,
             names=_names(clip),
-            optimizer=optimizer or "optimizer",
+            optimizer=self.log.optimizer_variable(weights) or "optimizer",
+            backward=quotes.backward(backwards or self.gradients.applied),
+            clipped=next(filter(None, clipped), "its argument"),
             **details,
         )
 

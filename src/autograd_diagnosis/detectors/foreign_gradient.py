@@ -4,14 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import permutations
 
+from autograd_diagnosis.analysis import quotes
 from autograd_diagnosis.analysis.weights import Optimizer, Weight, labels, since_cleared
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    Entry,
-    RunEnded,
-    finding,
-    model_name,
-)
+from autograd_diagnosis.detectors.base import Detector, Entry, RunEnded, finding, model_name
 from autograd_diagnosis.report import Finding
 from autograd_diagnosis.report.catalogue import Cause, Label, Symptom
 from autograd_diagnosis.trace.events import OptimizerStep
@@ -21,7 +16,7 @@ FOREIGN_GRADIENT = Entry(
     Cause.FOREIGN_GRADIENT,
     "This backward is for `{other}`, and it also adds to the gradients of {names}. Nothing clears "
     "that, so `{optimizer}` steps on it together with its own loss.",
-    "Keep it to its own weights: `backward(inputs=list({model}.parameters()))`.",
+    "Keep {backward} to its own weights: pass it `inputs=list({model}.parameters())`.",
     "If both losses are meant to train both parts, add them and call backward once.",
 )
 
@@ -37,12 +32,9 @@ class ForeignGradientDetector(Detector):
         for weight in self.gradients.just_updated:
             events = weight.rounds[-1]
             applied = since_cleared(events)
-            # With no clear at all, the fault is a missing `zero_grad`.
-            sites = (
-                {e.backward.site for e in applied if e.backward}
-                if len(applied) < len(events)
-                else ()
-            )
+            if len(applied) == len(events):
+                continue  # With no clear at all, the fault is a missing `zero_grad`.
+            sites = {one.backward.site for one in applied if one.backward}
             for foreign, own in permutations(sites, 2) if len(sites) <= 8 else ():
                 mixed.add(key := (optimizer, foreign, own))
                 self._weights.setdefault(key, {})[weight] = None
@@ -53,17 +45,17 @@ class ForeignGradientDetector(Detector):
             (optimizer, foreign, own), weights = key, list(self._weights[key])
             for other in self.stepped_optimizers if count >= 2 else ():
                 if not other.bits & optimizer.bits and self._is_for(other, foreign, own, weights):
-                    step = optimizer.step_line
                     yield finding(
                         FOREIGN_GRADIENT,
                         Symptom.SILENT,
                         foreign.line,
                         names=labels(weights),
-                        events={Label.OWN_LOSS: own.line, Label.UPDATE: step},
+                        events={Label.OWN_LOSS: own.line, Label.UPDATE: optimizer.step_line},
                         # Multi-task training can share a part in just this way.
                         certain=False,
                         optimizer=optimizer.name,
                         other=other.name,
+                        backward=quotes.backward([foreign]),
                         model=model_name(labels(other.weights)),
                     )
                     return

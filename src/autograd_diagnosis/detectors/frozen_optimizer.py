@@ -1,7 +1,6 @@
 """An optimizer that goes on stepping while all of its weights are frozen."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from autograd_diagnosis import thresholds
 from autograd_diagnosis.analysis.weights import labels
@@ -10,6 +9,7 @@ from autograd_diagnosis.detectors.base import (
     Entry,
     RunEnded,
     finding,
+    model_name,
     place_of,
 )
 from autograd_diagnosis.report import Finding
@@ -19,7 +19,8 @@ from autograd_diagnosis.report.text import counted, listing
 ALL_FROZEN = Entry(
     Cause.NOT_OPTIMIZED,
     "Every weight of `{optimizer}` is frozen: {names}. So its steps change nothing.",
-    "Call `requires_grad_(True)` on the part that should learn, after the lines that freeze.",
+    "Call `requires_grad_(True)` on the part of {model} that should learn, after the lines that "
+    "freeze.",
     "If other weights are the ones to learn, build `{optimizer}` from those.",
 )
 WAITING = (
@@ -35,19 +36,22 @@ class FrozenOptimizerDetector(Detector):
             if optimizer.idle_steps < thresholds.REPEATS or any(w.trainable for w in weights):
                 continue
             switches = [weight.switched for weight in weights if weight.switched]
-            line = (
-                max(switches, key=lambda switch: switch[1])[0].line if switches else optimizer.line
-            )
-            facts: dict[str, Any] = {
-                "optimizer": optimizer.name,
-                "steps": counted(optimizer.idle_steps, "step"),
-            }
+            site, _ = max(switches, key=lambda switch: switch[1], default=(optimizer.made_at, 0))
+            line, names = site.line if site else None, labels(weights)
             # With other weights learning from the same loss, this may be one stage of several.
             calls = [one for one in self.gradients.passes if backward and one.site is backward.site]
             if backward and not any(one.applied_by for one in calls[-thresholds.REPEATS :]):
-                events = {Label.OPTIMIZER: optimizer.line, Label.BACKWARD: backward.site.line}
                 yield finding(
-                    ALL_FROZEN, Symptom.SILENT, line, names=labels(weights), events=events, **facts
+                    ALL_FROZEN,
+                    Symptom.SILENT,
+                    line,
+                    names=names,
+                    events={Label.OPTIMIZER: optimizer.line, Label.BACKWARD: backward.site.line},
+                    optimizer=optimizer.name,
+                    model=f"`{model}`" if (model := model_name(names, "")) else listing(names),
                 )
             else:
-                yield WAITING.format(place=place_of(line), names=listing(labels(weights)), **facts)
+                steps, place = counted(optimizer.idle_steps, "step"), place_of(line)
+                yield WAITING.format(
+                    optimizer=optimizer.name, place=place, steps=steps, names=listing(names)
+                )

@@ -2,13 +2,10 @@
 
 import re
 
+from torch.autograd import Function
+
 from autograd_diagnosis.analysis import functions
-from autograd_diagnosis.detectors.base import (
-    NOT_FREED,
-    Detector,
-    Entry,
-    finding,
-)
+from autograd_diagnosis.detectors.base import NOT_FREED, Detector, Entry, finding
 from autograd_diagnosis.graph.internals import Message
 from autograd_diagnosis.report import Finding
 from autograd_diagnosis.report.catalogue import Cause, Label, Symptom
@@ -18,8 +15,8 @@ from autograd_diagnosis.trace.events import ErrorRaised
 LEGACY_FUNCTION = Entry(
     Cause.CUSTOM_FUNCTION,
     "A Function was called as an instance. PyTorch no longer allows that style.",
-    "Make `forward` and `backward` static methods that take `ctx`, and call `.apply(...)` on the "
-    "class, with no instance.",
+    "Make `forward` and `backward` static methods that take `ctx`, and call "
+    "`{function}.apply(...)` on the class, with no instance.",
     retain_graph=NOT_FREED,
 )
 WRONG_GRADIENTS = Entry(
@@ -41,7 +38,9 @@ _ARGUMENTS = re.compile(r"(\w+)\.backward\(\) (takes \d+|missing \d+ required) p
 class FunctionErrorDetector(Detector):
     def explain(self, event: ErrorRaised) -> Finding | None:
         if event.message is Message.LEGACY_FUNCTION:
-            return finding(LEGACY_FUNCTION, Symptom.LEGACY_FUNCTION, event.line)
+            kind = type(event.context.all_frames[-1].f_locals.get("self"))
+            name = kind.__name__ if issubclass(kind, Function) else ""
+            return finding(LEGACY_FUNCTION, Symptom.LEGACY_FUNCTION, event.line, function=name)
         returned = event.message is Message.WRONG_GRADIENTS
         named = re.search(
             Message.WRONG_GRADIENTS.value if returned else _ARGUMENTS, str(event.error)

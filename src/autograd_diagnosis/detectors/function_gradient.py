@@ -1,16 +1,9 @@
 """A Function whose backward ignores its incoming gradient, or writes into one that is shared."""
 
-from typing import Any
-
 import torch
 
 from autograd_diagnosis.analysis import functions, pictures
-from autograd_diagnosis.detectors.base import (
-    NOT_NOTICED,
-    Detector,
-    Entry,
-    finding,
-)
+from autograd_diagnosis.detectors.base import NOT_NOTICED, Detector, Entry, Events, finding
 from autograd_diagnosis.detectors.shared.overwrite import WRITE_IN_FUNCTION
 from autograd_diagnosis.graph import internals
 from autograd_diagnosis.graph.internals import Node, sequence_number
@@ -24,7 +17,8 @@ IGNORED_GRADIENT = Entry(
     Cause.CUSTOM_FUNCTION,
     "The backward of {function} never uses its incoming gradient, so what it returns is the same "
     "whatever the loss.",
-    "Multiply the local derivative by the incoming gradient, as the chain rule asks.",
+    "Multiply the local derivative by the incoming gradient of `{function}.backward`, as the "
+    "chain rule asks.",
 )
 WRITE_INTO_GRADIENT = WRITE_IN_FUNCTION.with_summary(
     "The backward of {function} writes into its incoming gradient, and another branch of the "
@@ -39,32 +33,22 @@ class FunctionGradientDetector(Detector):
 
     def on_backward_started(self, call: BackwardCall) -> None:
         if call.needed and not call.outer:
-            # The last call of each Function, and its first.
+            # The first call of each Function, and its last.
             nodes = functions.own_nodes(call.context)
-            some = (
-                *{type(n): n for n in nodes}.values(),
-                *{type(n): n for n in nodes[::-1]}.values(),
-            )
-            self._followers = {
-                node: functions.follow_backward(node) for node in dict.fromkeys(some)
-            }
+            first, last = ({type(n): n for n in order} for order in (nodes, nodes[::-1]))
+            some = dict.fromkeys([*first.values(), *last.values()])
+            self._followers = {node: functions.follow_backward(node) for node in some}
 
     def on_backward_ended(self, call: BackwardCall) -> None:
+        context = call.context
         for node, follower in self._stop_following().items():
-            backward = functions.method(call.context, node, "backward")
-            # No harm is done by a loss whose incoming gradient is 1, or by returning zeros.
-            with internals.unrecorded():
-                is_harmful = any(
-                    bool(g.any()) for g in filter(internals.is_plain, follower.ignoring)
+            backward = functions.method(context, node, "backward")
+            if backward and _does_harm(follower):
+                events, line = (
+                    {Label.CALLED: context.line_of(node)},
+                    functions.return_line(backward),
                 )
-                is_harmful = is_harmful and any(
-                    bool((g != 1).any()) for g in filter(internals.is_plain, follower.incoming)
-                )
-            if backward and is_harmful:
-                events = {Label.CALLED: call.context.line_of(node)}
-                self._report(
-                    call.context, IGNORED_GRADIENT, node, functions.return_line(backward), events
-                )
+                self._report(context, IGNORED_GRADIENT, node, line, events)
 
     def on_error(self, event: ErrorRaised) -> None:
         self._stop_following()
@@ -98,12 +82,7 @@ class FunctionGradientDetector(Detector):
                 self._report(context, WRITE_INTO_GRADIENT, node, event.site.line, events)
 
     def _report(
-        self,
-        context: GraphContext,
-        entry: Entry,
-        node: Node,
-        line: Call | None,
-        events: Any,
+        self, context: GraphContext, entry: Entry, node: Node, line: Call | None, events: Events
     ) -> None:
         picture = pictures.draw(context, {node: pictures.note(pictures.FAULT, line)})
         also, name = NOT_NOTICED, kind_of(node)
@@ -112,3 +91,11 @@ class FunctionGradientDetector(Detector):
                 entry, Symptom.SILENT, line, also, events=events, picture=picture, function=name
             )
         )
+
+
+def _does_harm(follower: BackwardFollower) -> bool:
+    """A loss whose incoming gradient is 1 does none, nor a backward that returns zeros."""
+    with internals.unrecorded():
+        returns_any = any(g.any() for g in filter(internals.is_plain, follower.ignoring))
+        incoming = filter(internals.is_plain, follower.incoming)
+        return returns_any and any((g != 1).any() for g in incoming)

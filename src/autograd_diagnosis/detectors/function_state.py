@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autograd_diagnosis import thresholds
-from autograd_diagnosis.analysis import functions, holders, pictures
+from autograd_diagnosis.analysis import functions, holders, pictures, quotes
 from autograd_diagnosis.detectors.base import (
     KEEPS_MORE,
     NOT_FREED,
@@ -37,7 +37,7 @@ OUTPUT_ON_CONTEXT = Entry(
     Cause.CUSTOM_FUNCTION,
     "{function} keeps its output as {holder}, and the output keeps the `ctx`. So each step's graph "
     "stays in memory until Python's garbage collector finds the cycle.",
-    "Save it with `ctx.save_for_backward`, which makes no cycle.",
+    "In place of {holder}, save it with `ctx.save_for_backward`, which makes no cycle.",
     retain_graph=KEEPS_MORE,
 )
 
@@ -93,16 +93,17 @@ class FunctionStateDetector(Detector):
             if holder := next((h for h in holders.search(context) if h.value is other), None):
                 return kept_context_finding(context, Symptom.SILENT, holder, read_at)
             if other_number > number:
-                stored_at = functions.storing_outside_ctx(context, node) or read_at
+                store = functions.storing_outside_ctx(context, node)
+                stored_at = store or read_at
+                note = pictures.note(pictures.FAULT, stored_at)
                 return finding(
                     SHARED_STORE,
                     Symptom.SILENT,
                     stored_at,
                     NOT_NOTICED,
                     events={Label.READ: read_at},
-                    picture=pictures.draw(
-                        context, {node: pictures.note(pictures.FAULT, stored_at)}
-                    ),
+                    picture=pictures.draw(context, {node: note}),
+                    unnamed=quotes.target(store) or "that place",
                     function=kind_of(node),
                 )
         return None

@@ -2,20 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autograd_diagnosis import thresholds
-from autograd_diagnosis.analysis import cuts, escapes, holders
+from autograd_diagnosis.analysis import cuts, escapes, holders, quotes
 from autograd_diagnosis.analysis.cuts import Cut, CutKind
 from autograd_diagnosis.analysis.weight_log import making_line
 from autograd_diagnosis.analysis.weights import Action, Weight
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    Entry,
-    RunEnded,
-    finding,
-    is_about_none,
-)
+from autograd_diagnosis.detectors.base import Detector, Entry, RunEnded, finding, is_about_none
 from autograd_diagnosis.detectors.shared.cut import cut_finding
 from autograd_diagnosis.report import Finding
 from autograd_diagnosis.report.catalogue import Cause, Label, Symptom
@@ -26,24 +20,24 @@ SO_GRAD_IS_NONE = "So backward doesn't reach {holder}, and its `.grad` is None."
 CLEARED = Entry(
     Cause.WIPED_GRADIENT,
     "This line sets the `.grad` of {holder} to None, and it is read before the next backward.",
-    "Read it between `backward()` and the line that clears it.",
+    "Read `{tensor}.grad` between {backward} and the line that clears it.",
 )
 NO_BACKWARD_YET = Entry(
     Cause.WRONG_TENSOR,
     "The `.grad` of {holder} is None until a `backward()` fills it, and none had.",
-    "Read it after `backward()`. To clear it before, set it to None.",
+    "Read `{tensor}.grad` after `backward()`. To clear it before, set it to None.",
     "`torch.autograd.grad` returns its gradients, and fills no `.grad`: use its result.",
 )
 NOT_REQUIRED = Entry(
     Cause.CUT_GRAPH,
     "{holder} didn't require grad in the forward pass, so backward leaves its `.grad` None.",
-    "If you need its gradient, call `requires_grad_()` on it before the forward pass.",
+    "If you need its gradient, call `{tensor}.requires_grad_()` before the forward pass.",
     "If it is frozen on purpose, skip the weights whose `.grad` is None.",
 )
 NOT_USED = Entry(
     Cause.WRONG_TENSOR,
     "The loss was not computed from {holder}, so backward leaves its `.grad` None.",
-    "If the loss should depend on it, use this very tensor in the forward pass.",
+    "If the loss should depend on {it}, use this very tensor in the forward pass.",
     "If it is unused on purpose, skip the weights whose `.grad` is None.",
 )
 
@@ -96,7 +90,8 @@ class GradIsNoneDetector(Detector):
             )
         entry, culprit = self._why(weight, site)
         line = culprit.line if culprit is not weight.made.site else making_line(culprit)
-        return finding(entry, Symptom.GRAD_IS_NONE, line, holder=name, events=events)
+        words: Any = {"tensor": name or "", "backward": quotes.backward(weight.backwards)}
+        return finding(entry, Symptom.GRAD_IS_NONE, line, holder=name, events=events, **words)
 
     def conclude(self, end: RunEnded) -> Iterator[Finding]:
         for (cut, site), steps in self._cut_inputs.items():
@@ -116,11 +111,9 @@ class GradIsNoneDetector(Detector):
         called = [loss.last_called for loss in self.losses.losses.values() if loss.accumulates]
         cleared = [e.site for e in weight.events if e.action is Action.CLEARED and e.site]
         if weight.trainable and weight.backwards:
-            return (
-                (CLEARED, cleared[-1])
-                if cleared and self._was_reached(weight)
-                else (NOT_USED, read_at)
-            )
+            latest = self.gradients.latest
+            was_reached = latest and weight in latest.weights
+            return (CLEARED, cleared[-1]) if cleared and was_reached else (NOT_USED, read_at)
         if not weight.trainable:
             return NOT_REQUIRED, switched_at or weight.made.site or read_at
         if max(called, default=0) < max(weight.made.moment, 1):
@@ -128,6 +121,3 @@ class GradIsNoneDetector(Detector):
         if switched_at and switched > self.log.last_forward:
             return NOT_REQUIRED, switched_at
         return NOT_USED, read_at if weight.is_parameter else weight.made.site or read_at
-
-    def _was_reached(self, weight: Weight) -> bool:
-        return self.gradients.latest is not None and weight in self.gradients.latest.weights

@@ -5,12 +5,8 @@ from collections.abc import Iterator
 from autograd_diagnosis import thresholds
 from autograd_diagnosis.analysis.weight_log import last_assignment, making_line
 from autograd_diagnosis.analysis.weights import Action, Gradient, Optimizer, Weight, labels
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    RunEnded,
-    place_of,
-)
-from autograd_diagnosis.report.catalogue import Cause
+from autograd_diagnosis.detectors.base import Detector, RunEnded, place_of
+from autograd_diagnosis.report.catalogue import Cause, Symptom
 from autograd_diagnosis.report.gradients import path_of
 from autograd_diagnosis.report.text import counted, listing
 from autograd_diagnosis.trace.sites import Site
@@ -29,25 +25,21 @@ ALWAYS_ZERO = (
 )
 DIES_AT = " It dies in the backward of `{operation}`, at {place}."
 ALL_ZEROS = " The weights themselves are all 0, set at {places}."
-UNCHANGED = "The step at {stepped} leaves {names} unchanged, in spite of a gradient.{why}"
+UNCHANGED = "The {update} at {place} leaves {names} unchanged, in spite of a gradient.{why}"
 ROUNDS_AWAY = (
-    "The step at {stepped} changes under a tenth of the numbers in {names}, in spite of a "
+    "The {update} at {place} changes under a tenth of the numbers in {names}, in spite of a "
     "gradient.{why}"
 )
 RATE_IS_ZERO = " The learning rate is 0 for that part of `{optimizer}`, made at {place}."
-TOO_COARSE = (
-    " The update rounds away in {dtype}, which was chosen at {chosen}. Keep the weights in float32 "
-    "and use `torch.autocast`, or raise the learning rate of `{optimizer}`, made at {place}."
+IN_16_BITS = " The update rounds away in {dtype}, which was chosen at {place}."
+USE_AUTOCAST = (
+    " Keep the weights in float32 and use `torch.autocast`, or raise the learning rate of "
+    "`{optimizer}`, made at {place}."
 )
 SEE_OPTIMIZER = (
     " Either `{optimizer}`, made at {place}, skips that part, or the update is so small that it "
     "rounds away."
 )
-BY_HAND = (
-    "The update at {place} changes under a tenth of the numbers in {names}, in spite of a "
-    "gradient.{why}"
-)
-IN_16_BITS = " It rounds away in {dtype}, which was chosen at {chosen}."
 NOTHING_MOVES = (
     "No weight changed in {calls}, though {place} reads the gradients of {names}. That is right "
     "if the gradients are all that you are after. An update has to write in place, as in `w -= "
@@ -85,27 +77,14 @@ class IdleWeightsDetector(Detector):
             if w.seen >= self.started and not any(o.steps for o in w.optimizers)
         ]
         if stuck := [weight for weight in weights if weight.is_stuck]:
-            dtype, chosen = stuck[0].dtype, _place(stuck[0].made.dtype_set_at)
-            name = str(dtype).removeprefix("torch.")
-            why = (
-                IN_16_BITS.format(dtype=name, chosen=chosen) if dtype and dtype.itemsize < 4 else ""
-            )
-            yield BY_HAND.format(
-                place=_place(stuck[0].updated_at), names=listing(labels(stuck)), why=why
-            )
-        history, read = (
-            end.context.history,
-            [w for w in weights if w.is_parameter and w.gradient_read],
-        )
-        if (
-            read
-            and not history.updates
-            and not end.findings
-            and history.clears >= thresholds.ZERO_STEPS
-        ):
-            sites = (
-                event.site for event in reversed(read[0].events) if event.action is Action.READ
-            )
+            place, why = _place(stuck[0].updated_at), _in_16_bits(stuck[0])
+            names = listing(labels(stuck))
+            yield ROUNDS_AWAY.format(update="update", place=place, names=names, why=why)
+        history = end.context.history
+        read = [weight for weight in weights if weight.is_parameter and weight.gradient_read]
+        is_idle = not history.updates and history.clears >= thresholds.ZERO_STEPS
+        if read and is_idle and not end.findings:
+            sites = (one.site for one in reversed(read[0].events) if one.action is Action.READ)
             calls = counted(history.backward_calls, "backward call")
             yield NOTHING_MOVES.format(
                 calls=calls, place=_place(next(sites, None)), names=listing(labels(read))
@@ -115,24 +94,21 @@ class IdleWeightsDetector(Detector):
         self, weight: Weight, optimizer: Optimizer, end: RunEnded
     ) -> tuple[str, dict[str, str]] | None:
         causes = {found.cause for found in end.findings}
-        if weight.is_stuck and not (
-            Cause.MISSING_STEP in causes or Cause.SCALED_CLIPPING in causes
-        ):
-            facts = {"stepped": place_of(optimizer.step_line), "why": _why_stuck(weight, optimizer)}
+        if weight.is_stuck and not causes & {Cause.MISSING_STEP, Cause.SCALED_CLIPPING}:
+            place, why = place_of(optimizer.step_line), _why_stuck(weight, optimizer)
+            facts = {"update": "step", "place": place, "why": why}
             return ROUNDS_AWAY if weight.share_changed else UNCHANGED, facts
         if weight.has_had_gradient or self.losses.cuts_before(weight.bit & ~self.losses.connected):
             return None
         if weight.gradients[Gradient.ZERO] and (weight.backwards or weight.terms):
-            if weight.gradients[Gradient.ZERO] < thresholds.ZERO_STEPS or any(
-                found.cause.startswith("nan") for found in end.findings
-            ):
+            has_nan = any(found.symptom == Symptom.NON_FINITE for found in end.findings)
+            if weight.gradients[Gradient.ZERO] < thresholds.ZERO_STEPS or has_nan:
                 return None
             if len(weight.shape) == 1 and _layer_learns(weight, optimizer):
                 return None  # A bias can cancel out, as between a critic's two scores.
             name, line = weight.gradient_died_at or ("", None)
-            return ALWAYS_ZERO, {
-                "dies": name and DIES_AT.format(operation=name, place=place_of(line))
-            }
+            dies = name and DIES_AT.format(operation=name, place=place_of(line))
+            return ALWAYS_ZERO, {"dies": dies}
         if self.learns(weight) or not self.losses.losses:
             return None
         if weight.uses:
@@ -161,10 +137,16 @@ def _why_stuck(weight: Weight, optimizer: Optimizer) -> str:
     facts = {"optimizer": optimizer.name, "place": place_of(optimizer.line)}
     if weight in optimizer.at_rate_0:
         return RATE_IS_ZERO.format(**facts)
-    if weight.dtype and weight.dtype.itemsize < 4:
-        dtype = str(weight.dtype).removeprefix("torch.")
-        return TOO_COARSE.format(dtype=dtype, chosen=_place(weight.made.dtype_set_at), **facts)
+    if reason := _in_16_bits(weight):
+        return reason + USE_AUTOCAST.format(**facts)
     return SEE_OPTIMIZER.format(**facts)
+
+
+def _in_16_bits(weight: Weight) -> str:
+    if weight.dtype is None or weight.dtype.itemsize >= 4:
+        return ""
+    dtype = str(weight.dtype).removeprefix("torch.")
+    return IN_16_BITS.format(dtype=dtype, place=_place(weight.made.dtype_set_at))
 
 
 def _place(site: Site | None) -> str:

@@ -4,21 +4,14 @@ import ast
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from autograd_diagnosis import thresholds
-from autograd_diagnosis.analysis import holders, source
+from autograd_diagnosis.analysis import holders, quotes, source
 from autograd_diagnosis.analysis.weights import Optimizer, Weight, labels, since_cleared
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    Entry,
-    RunEnded,
-    finding,
-    place_of,
-)
+from autograd_diagnosis.detectors.base import Detector, Entry, RunEnded, finding, place_of
 from autograd_diagnosis.graph import internals
 from autograd_diagnosis.report import Finding
 from autograd_diagnosis.report.catalogue import Cause, Label, Symptom
@@ -32,11 +25,11 @@ from autograd_diagnosis.trace.user_code import Call
 MISSING_STEP = Entry(
     Cause.MISSING_STEP,
     "Backward gave gradients to {names}, and their optimizer never took a step.",
-    "Call `{optimizer}.step()`, with the brackets, after backward. A scheduler's `step()` only "
+    "Call `{optimizer}.step()`, with the brackets, after {backward}. A scheduler's `step()` only "
     "changes the learning rate.",
 )
 MISSING_SCALED_STEP = MISSING_STEP.with_options(
-    "Call `{scaler}.step({optimizer})` and then `{scaler}.update()` after backward."
+    "Call `{scaler}.step({optimizer})` and then `{scaler}.update()` after {backward}."
 )
 RATE_IS_ZERO = Entry(
     Cause.MISSING_STEP,
@@ -106,23 +99,21 @@ class MissingStepDetector(Detector):
         for optimizer in self.stepped_optimizers:
             is_zero = optimizer.weights and optimizer.at_rate_0.issuperset(optimizer.weights)
             if is_zero and optimizer.steps >= thresholds.EARLY_UPDATES:
-                facts: dict[str, Any] = {
-                    "count": optimizer.steps,
-                    "optimizer": optimizer.variable or "optimizer",
-                }
-                facts["scheduler"] = holders.variable_of(end.context, LRScheduler, "scheduler")
-                yield finding(RATE_IS_ZERO, Symptom.SILENT, optimizer.step_line, **facts)
+                yield finding(
+                    RATE_IS_ZERO,
+                    Symptom.SILENT,
+                    optimizer.step_line,
+                    count=optimizer.steps,
+                    optimizer=optimizer.in_code,
+                    scheduler=holders.variable_of(end.context, LRScheduler, "scheduler"),
+                )
         if any(found.symptom == Symptom.NON_FINITE for found in end.findings):
             return  # That is why the steps are skipped.
         for optimizer, waiting in self._waiting.items():
             weights, calls = optimizer.weights, waiting.calls
             is_trained = any(w.updated or any(o.steps for o in w.optimizers) for w in weights)
-            if (
-                is_trained
-                or len(waiting.states) > 1
-                or calls.total() < thresholds.REPEATS
-                or not waiting.backward
-            ):
+            is_trained |= len(waiting.states) > 1
+            if is_trained or calls.total() < thresholds.REPEATS or not waiting.backward:
                 continue
             is_read = (
                 sum(n for stack, n in calls.items() if stack not in self._read_after)
@@ -137,24 +128,21 @@ class MissingStepDetector(Detector):
             is_long = waiting.clears >= needed or (
                 end.completed and calls.total() > thresholds.EARLY_UPDATES
             )
-            line = _step_without_brackets(waiting.backward) or _other_step(waiting.backward[-1])
-            names, name = labels(waiting.weights), optimizer.variable or "optimizer"
+            backward, names = waiting.backward[-1], labels(waiting.weights)
+            line = _step_without_brackets(waiting.backward) or _other_step(backward)
             if is_long and not is_read:
-                events = {Label.OPTIMIZER: optimizer.line}
                 yield finding(
                     MISSING_SCALED_STEP if waiting.scaler else MISSING_STEP,
                     Symptom.SILENT,
                     line,
                     names=names,
-                    events=events,
-                    optimizer=name,
+                    events={Label.OPTIMIZER: optimizer.line},
+                    optimizer=optimizer.in_code,
                     scaler=waiting.scaler,
+                    backward=quotes.call(backward, "backward") or "backward",
                 )
             else:
-                backward = waiting.backward[-1]
-                place = place_of(backward) + (
-                    f" (see also line {line.line})" if line != backward else ""
-                )
+                place = place_of(backward) + f" (see also line {line.line})" * (line != backward)
                 yield NEVER_STEPPED.format(
                     optimizer=optimizer.name, names=listing(names), place=place
                 )
@@ -173,19 +161,13 @@ def _state(optimizer: torch.optim.Optimizer) -> tuple[int, int]:
 
 def _other_step(backward: Call) -> Call:
     """Where the step belongs: at a scheduler's or another optimizer's, or else after backward."""
-    later = (statement for statement in source.scope(backward) if statement.lineno > backward.line)
-    steps = [
-        statement
-        for statement in later
-        if isinstance(statement, ast.Expr)
-        and "step" in source.names(getattr(statement.value, "func", None))
-    ]
-    same_loop = [
-        statement.lineno
-        for statement in steps
-        if source.loops(backward._replace(line=statement.lineno))[:1] == source.loops(backward)[:1]
-    ]
-    return backward._replace(line=same_loop[-1]) if same_loop else backward
+    for statement in reversed(source.scope(backward)):
+        line = backward._replace(line=statement.lineno)
+        called = getattr(statement.value, "func", None) if isinstance(statement, ast.Expr) else None
+        if line.line > backward.line and "step" in source.names(called):
+            if source.loops(line)[:1] == source.loops(backward)[:1]:
+                return line
+    return backward
 
 
 def _step_without_brackets(stack: Stack) -> Call | None:

@@ -4,11 +4,7 @@ from collections import Counter
 
 from autograd_diagnosis import thresholds
 from autograd_diagnosis.analysis.weights import Action, Round, Weight, labels
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    Entry,
-    finding,
-)
+from autograd_diagnosis.detectors.base import Detector, Entry, finding
 from autograd_diagnosis.report.catalogue import Cause, Label, Symptom
 from autograd_diagnosis.trace.events import OptimizerStep, Writing
 from autograd_diagnosis.trace.sites import Site
@@ -61,7 +57,7 @@ class MissingZeroGradDetector(Detector):
                 own[0].site.line,
                 names=labels(stale),
                 events={Label.UPDATE: events[-1].site.line if events[-1].site else None},
-                optimizer=optimizer and (optimizer.variable or "optimizer"),
+                optimizer=optimizer and optimizer.in_code,
                 weight=stale[0].name or "weight",
                 others=", and so for the others" * (len(stale) > 1),
             )

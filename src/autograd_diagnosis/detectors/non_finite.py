@@ -1,5 +1,6 @@
 """When NaN or inf is a fault: it reaches a weight, stops the program, or never goes away."""
 
+import dis
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -8,22 +9,19 @@ from weakref import WeakKeyDictionary
 import torch
 
 from autograd_diagnosis import thresholds
-from autograd_diagnosis.analysis import holders, pictures
-from autograd_diagnosis.analysis.cells import line_of
+from autograd_diagnosis.analysis import cells, holders, pictures
 from autograd_diagnosis.analysis.weights import Optimizer
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    RunEnded,
-)
-from autograd_diagnosis.detectors.shared.nan_source import Sources, Suspect, source_finding
+from autograd_diagnosis.detectors.base import Detector, RunEnded
+from autograd_diagnosis.detectors.shared.nan_source import Sources, Suspect, line_of
 from autograd_diagnosis.graph import Picture, internals
 from autograd_diagnosis.graph.internals import Message, Node, sequence_number
 from autograd_diagnosis.report import Finding
-from autograd_diagnosis.trace import events, values
+from autograd_diagnosis.trace import events, tracebacks, values
 from autograd_diagnosis.trace.context import GraphContext
+from autograd_diagnosis.trace.history import History
 from autograd_diagnosis.trace.operations import weights_of
 from autograd_diagnosis.trace.sites import Site
-from autograd_diagnosis.trace.user_code import Call
+from autograd_diagnosis.trace.user_code import USER, Call
 from autograd_diagnosis.trace.values import Range, Reading, Severity, Stage
 
 REACHED_WEIGHTS = "The update then spread it to {names}."
@@ -53,17 +51,17 @@ class NonFiniteDetector(Detector):
         self._never_stepped: tuple[Optimizer, Suspect] | None = None
         self._reported: Finding | None = None
 
+    def on_computed(self, event: events.Computed) -> None:
+        if event.frame and self.flow.code[event.frame.f_code.co_filename] != USER:
+            self._sources.in_library.add((event.site.line, event.name))
+
     def on_optimizer_step(self, event: events.OptimizerStep) -> None:
         """Some weights have -inf from the start, as the transitions of a CRF do."""
         self._sources.epsilon = event.optimizer.param_groups[0].get("eps", 0.0)
         if id(event.optimizer) not in self._optimizers and len(self._optimizers) < 1024:
             ranges = zip(event.weights, values.ranges_of(event.weights), strict=True)
-            masked = {
-                internals.storage_key(weight)
-                for weight, seen in ranges
-                if seen.severity == Severity.INF
-            }
-            self._optimizers[id(event.optimizer)] = masked
+            masked = (weight for weight, seen in ranges if seen.severity == Severity.INF)
+            self._optimizers[id(event.optimizer)] = set(map(internals.storage_key, masked))
 
     def on_backward_ended(self, call: events.BackwardCall) -> None:
         """Looks at the gradients of an optimizer that has long gone without a step."""
@@ -84,19 +82,11 @@ class NonFiniteDetector(Detector):
             if not values.severity(seen):
                 self._never_stepped = None
                 continue
-            now = Reading(
-                Stage.BACKWARD,
-                "",
-                None,
-                history.step.index,
-                history.updates,
-                inputs=seen,
-                outputs=seen,
-            )
+            now = Reading(Stage.BACKWARD, "", None, history.step.index, history.updates)
+            now.inputs = now.outputs = seen
             suspect = self._latest(history.cleared_in_step, history.updates)
-            suspect = suspect or self._sources.without_suspect(
-                now, list(self._sources.in_forward), True
-            )
+            made = list(self._sources.in_forward)
+            suspect = suspect or self._sources.without_suspect(now, made, has_bad_gradient=True)
             if skipped > thresholds.SKIPPED_STEPS:
                 self._report(suspect, STALLED)
             elif not optimizer.steps:
@@ -109,7 +99,7 @@ class NonFiniteDetector(Detector):
         if reading.stage is Stage.UPDATE:
             self._see_update(reading, context)
         elif reading.stage in (Stage.FORWARD, Stage.DATA):
-            self._sources.add(reading)
+            self._sources.add(reading, context)
         else:
             is_loss = reading.stage is Stage.LOSS
             suspect = (
@@ -145,19 +135,17 @@ class NonFiniteDetector(Detector):
         """For anomaly mode's error, and for a check of the program's own that has stopped it."""
         if event.message not in (None, Message.ANOMALY):
             return None
-        is_about_it = event.message or _ABOUT_NON_FINITE.search(
-            f"{event.error} {event.line and event.line.text}"
-        )
+        context, history = event.context, event.context.history
+        says_so = event.message or _ABOUT_NON_FINITE.search(str(event.error))
+        is_about_it = says_so or _is_own_check(event)
         if self._reported:
-            return self._reported if is_about_it or _has_nan(event.context) else None
+            return self._reported if is_about_it or _has_nan(context) else None
         if not is_about_it:
             return None
-        history = event.context.history
-        recent = [suspect for suspect in self._suspects if suspect.seen.updates == history.updates]
-        suspect = self._behind_held_loss(event.context) or next(iter(recent[-1:]), None)
-        made = [
-            reading for reading in self._sources.in_forward if reading.step == history.step.index
-        ]
+        suspect = self._behind_held_loss(context) or next(reversed(self._recent(history)), None)
+        # A check that doesn't say what it is about is not about a mask of -inf.
+        least = Severity.INF if says_so else Severity.NAN
+        made = [r for r in self._made_now(history) if values.severity(r.outputs) >= least]
         suspect = suspect or (self._sources.made_by(made[0], made[0]) if made else None)
         return suspect and self._finding(suspect)
 
@@ -168,42 +156,35 @@ class NonFiniteDetector(Detector):
         if self._never_stepped and not self._never_stepped[0].steps and not end.interrupted:
             yield self._finding(self._never_stepped[1], STALLED)
             return
-        recent = [suspect for suspect in self._suspects if suspect.seen.updates == history.updates]
-        if (
-            recent
-            and not history.updates
-            and not any(optimizer.alive() for optimizer in self.log.optimizers)
-        ):
+        recent = self._recent(history)
+        if recent and not history.updates and not any(o.alive() for o in self.log.optimizers):
             # With no optimizer, the gradient is all that the program is after.
             weights = [weight for weight in holders.weights(end.context) if weight.grad is not None]
-            ranges = zip(
-                weights, values.ranges_of([weight.grad for weight in weights]), strict=True
-            )
+            ranges = zip(weights, values.ranges_of([w.grad for w in weights]), strict=True)
             if names := holders.names_of(end.context, [w for w, seen in ranges if seen.severity]):
                 yield self._finding(recent[0], REACHED_GRADIENTS, names)
                 return
         in_loss = [suspect for suspect in self._suspects if suspect.seen.stage is Stage.LOSS]
         suspect = next(iter(in_loss), None)
-        if not suspect and any(
-            reading.step == history.step.index for reading in self._sources.in_forward
-        ):
+        if not suspect and self._made_now(history):
             suspect = self._behind_held_loss(end.context)
-        same = [
-            reading
-            for reading in self._sources.in_forward
-            if suspect and reading.site and reading.site.line == suspect.culprit
-        ]
+        if not suspect:
+            return
+        same = [r for r in self._sources.in_forward if r.site and r.site.line == suspect.culprit]
         # The program may skip each such loss before its backward, and then nothing learns at all.
         tries = len({s.seen.step for s in in_loss}) if history.backward_calls else len(same)
-        if suspect and tries >= max(
-            history.backward_calls,
-            thresholds.NON_FINITE_STEPS if not history.updates else thresholds.REPEATS,
-        ):
+        enough = thresholds.REPEATS if history.updates else thresholds.NON_FINITE_STEPS
+        if tries >= max(history.backward_calls, enough):
             yield self._finding(suspect, EVERY_STEP)
-        elif suspect and suspect.culprit:
-            is_harmless = self._weights_are_finite(end.context)
-            remark = SKIPPED if is_harmless else MAY_HAVE_SPREAD
-            yield remark.format(place=line_of(suspect.culprit))
+        elif suspect.culprit:
+            remark = SKIPPED if self._weights_are_finite(end.context) else MAY_HAVE_SPREAD
+            yield remark.format(place=cells.line_of(suspect.culprit))
+
+    def _recent(self, history: History) -> list[Suspect]:
+        return [suspect for suspect in self._suspects if suspect.seen.updates == history.updates]
+
+    def _made_now(self, history: History) -> list[Reading]:
+        return [made for made in self._sources.in_forward if made.step == history.step.index]
 
     def _weights_are_finite(self, context: GraphContext) -> bool:
         """Measures them once more, since an update may not have been seen."""
@@ -230,15 +211,10 @@ class NonFiniteDetector(Detector):
         by_hand = not update.inputs
         has_bad_gradient = values.severity(update.inputs) > 0
         suspect = self._latest(update.cleared_in_step, update.updates - 1)
-        made = [
-            reading for reading in self._sources.in_forward if reading.updates >= update.updates - 1
-        ]
+        made = [r for r in self._sources.in_forward if r.updates >= update.updates - 1]
         if by_hand:
-            trained = (
-                w
-                for w in holders.weights(context)
-                if self.log.of(w).backwards or self.log.of(w).optimizers
-            )
+            records = ((w, self.log.of(w)) for w in holders.weights(context))
+            trained = (w for w, record in records if record.backwards or record.optimizers)
             spoilt = spoilt and spoilt.intersection(map(internals.storage_key, trained))
             # A line that writes -inf into a weight means it.
             if not suspect and values.severity(update.outputs) < Severity.NAN:
@@ -249,36 +225,28 @@ class NonFiniteDetector(Detector):
             suspect = self._sources.without_suspect(update, made, has_bad_gradient)
         weights = [w for w in holders.weights(context) if internals.storage_key(w) in spoilt]
         names = holders.names_of(context, weights)
-        self._report(suspect, REACHED_WEIGHTS if names else "", names, update)
+        self._report(suspect, REACHED_WEIGHTS if names else "", names, line_of(update))
 
     def _latest(self, since_step: int, since_updates: int = 0) -> Suspect | None:
         """The first suspect since gradients were last cleared. Those of a skipped step are gone."""
         recent = [suspect for suspect in self._suspects if suspect.seen.updates >= since_updates]
         kept = [suspect for suspect in recent if suspect.seen.step >= since_step]
-        return next(
-            iter(
-                kept or [suspect for suspect in recent if suspect.seen.step == recent[-1].seen.step]
-            ),
-            None,
-        )
+        last = [suspect for suspect in recent if suspect.seen.step == recent[-1].seen.step]
+        return next(iter(kept or last), None)
 
     def _behind_held_loss(self, context: GraphContext) -> Suspect | None:
         """For a loss that the program saw to be NaN, and so never called backward on."""
         history = context.history
         held = (holder for holder in holders.search(context) if not holder.is_context)
         origins = ((holder, history.origin(holder.node)) for holder in held if holder.node)
-        recent = [holder for holder, origin in origins if origin and origin.step is history.step]
-        for holder, seen in zip(
-            recent[:64], values.ranges_of([holder.value for holder in recent[:64]]), strict=True
-        ):
-            if holder.node and (
-                seen.severity == Severity.NAN or (seen.severity and holder.value.numel() == 1)
-            ):
-                loss = Reading(
-                    Stage.LOSS, "", None, history.step.index, history.updates, outputs=[seen]
-                )
-                suspect = self._sources.behind_loss(loss, context.around([holder.node]))
-                self._draw(context.around([holder.node]), suspect)
+        recent = [h for h, origin in origins if origin and origin.step is history.step][:64]
+        for holder, seen in zip(recent, values.ranges_of([h.value for h in recent]), strict=True):
+            least = Severity.INF if holder.value.numel() == 1 else Severity.NAN
+            if holder.node and seen.severity >= least:
+                graph, now = context.around([holder.node]), (history.step.index, history.updates)
+                loss = Reading(Stage.LOSS, "", None, *now, outputs=[seen])
+                suspect = self._sources.behind_loss(loss, graph)
+                self._draw(graph, suspect)
                 return suspect
         return None
 
@@ -290,11 +258,7 @@ class NonFiniteDetector(Detector):
             self._pictures[suspect.culprit] = pictures.draw(context, notes, old_before=0)
 
     def _report(
-        self,
-        suspect: Suspect,
-        also: str,
-        names: tuple[str, ...] = (),
-        update: Reading | None = None,
+        self, suspect: Suspect, also: str, names: tuple[str, ...] = (), update: Call | None = None
     ) -> None:
         self._reported = self._finding(suspect, also, names, update)
         self.report(self._reported)
@@ -304,12 +268,20 @@ class NonFiniteDetector(Detector):
         suspect: Suspect,
         also: str = "",
         names: tuple[str, ...] = (),
-        update: Reading | None = None,
+        update: Call | None = None,
     ) -> Finding:
-        update_line = update.site.line if update and update.site else None
-        return source_finding(
-            suspect, also, names, update_line, self._pictures.get(suspect.culprit)
-        )
+        picture = self._pictures.get(suspect.culprit)
+        return self._sources.finding(suspect, also, names, update, picture)
+
+
+def _is_own_check(event: events.ErrorRaised) -> bool:
+    """Whether the error comes from an `assert`, or from a `raise` of the program's own."""
+    for entry in list(tracebacks.entries(event.error))[-1:]:
+        code = entry.tb_frame.f_code
+        if dis.opname[code.co_code[entry.tb_lasti]] == "RAISE_VARARGS":
+            is_own = event.context.code[code.co_filename] == USER
+            return is_own or isinstance(event.error, AssertionError)
+    return False
 
 
 def _has_nan(context: GraphContext) -> bool:

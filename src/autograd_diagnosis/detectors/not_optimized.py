@@ -1,14 +1,14 @@
 """Weights that get gradients, and that no optimizer updates."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from autograd_diagnosis.analysis import holders, source
+from autograd_diagnosis.analysis import holders, quotes, source
 from autograd_diagnosis.analysis.holders import Holder
 from autograd_diagnosis.analysis.weight_log import last_assignment, making_line
 from autograd_diagnosis.analysis.weights import Optimizer, Weight, labels
@@ -42,7 +42,8 @@ CONVERTED_PARAMETER = Entry(
     Cause.NOT_OPTIMIZED,
     "{holder} is computed from a Parameter, and is not one itself. So `parameters()` leaves it "
     "out, and it is never updated.",
-    "Make `nn.Parameter(...)` the last thing that you do to it: `nn.Parameter(x.to(device))`.",
+    "Make `nn.Parameter(...)` the last thing that you do to {it}, as in "
+    "`nn.Parameter(values.to(device))`.",
 )
 ADDED_LATE = Entry(
     Cause.NOT_OPTIMIZED,
@@ -55,7 +56,7 @@ MADE_ANEW = Entry(
     Cause.NOT_OPTIMIZED,
     "This line makes new weights in every forward pass. No optimizer holds them, so they never "
     "learn.",
-    "Make the layer or the Parameter once, in `__init__`, before the optimizer is built.",
+    "Make {made} once, in `__init__`, before `{optimizer}` is built.",
 )
 _REBUILD = (
     "If {holder} is the model that you mean to train, build `{optimizer}` from it, after any copy "
@@ -82,15 +83,23 @@ NO_OPTIMIZER = (
 
 _MOST_SEARCHES = 12
 
-Stray = tuple[Tensor, Holder | None]
+
+class Stray(NamedTuple):
+    """A weight that gets gradients and no update, and the way to it."""
+
+    tensor: Tensor
+    holder: Holder
+
+
+# A finding with its strays. It stands if none of them is trained by the end.
+Verdict = tuple[Finding, set[Weight]]
 
 
 class NotOptimizedDetector(Detector):
-    """A *stray* is such a weight. Unless it looks like an accident, it may be a fixed backbone."""
+    """Unless a stray looks like an accident, it may be a fixed backbone."""
 
     def set_up(self) -> None:
-        # Each with its strays. It stands if none of them is trained by the end.
-        self._verdicts: list[tuple[Finding, set[Weight]]] = []
+        self._verdicts: list[Verdict] = []
         self._in_no_optimizer: list[Weight] = []
         self._searched: set[object] = set()
         self._makings: dict[Site, set[Weight]] = {}
@@ -110,174 +119,135 @@ class NotOptimizedDetector(Detector):
                 if len(made_here) < 256:
                     made_here.add(weight)
         idle = [o for o in stepped if o.idle_steps >= 2 and reached.isdisjoint(o.weights)]
-        key = (
-            frozenset(id(weight) for weight in strays if isinstance(weight, Parameter)),
-            len(stepped),
-            len(idle),
-        )
+        parameters = frozenset(id(weight) for weight in strays if isinstance(weight, Parameter))
+        key = parameters, len(stepped), len(idle)
         if key in self._searched or len(self._searched) >= _MOST_SEARCHES:
             return
         self._searched.add(key)
-        named = [(weight, holders.holder_of(context, weight)) for weight in strays]
-        named.sort(key=lambda stray: stray[1].name if stray[1] else "")
-        weights = [
-            (weight, holder) for weight, holder in named if holder and isinstance(weight, Parameter)
-        ]
-        for verdict in (
-            *self._unregistered(context, named),
-            *self._converted(context, named),
-            *self._added_late(context, weights, stepped),
-            *self._other_model(context, weights, stepped, idle),
-        ):
-            self._verdicts.append(verdict)
+        named = [Stray(w, holder) for w in strays if (holder := holders.holder_of(context, w))]
+        named.sort(key=lambda stray: stray.holder.name)
+        weights = [stray for stray in named if isinstance(stray.tensor, Parameter)]
+        self._verdicts += self._unregistered(context, named)
+        self._verdicts += self._converted(context, strays)
+        self._verdicts += self._added_late(context, weights, stepped)
         if weights and stepped:
+            self._verdicts += self._other_model(context, weights, stepped, idle)
             self._in_no_optimizer = [self.log.of(weight) for weight, _ in weights]
 
     def explain(self, event: ErrorRaised) -> Finding | None:
         if event.message is not Message.NO_PARAMETERS:
             return None
-        context = event.context
-        weights = [
-            (h.value, h)
-            for h in holders.search(context)
-            if h.node is None and h.value.requires_grad
-        ]
-        computed = (h for h in holders.search(context) if h.node and _owner(h) is not None)
+        context, held = event.context, holders.search(event.context)
+        weights = [Stray(h.value, h) for h in held if h.node is None and h.value.requires_grad]
         for found, _ in self._unregistered(context, weights, Symptom.NO_PARAMETERS):
             return found
-        for holder in computed:
-            line = context.line_of(holder.node) if holder.node else None
-            return finding(CONVERTED_PARAMETER, Symptom.NO_PARAMETERS, line, holder=holder.name)
+        for holder in held:
+            if holder.node and _owner(holder) is not None:
+                line = context.line_of(holder.node)
+                return finding(CONVERTED_PARAMETER, Symptom.NO_PARAMETERS, line, holder=holder.name)
         return None
 
     def conclude(self, end: RunEnded) -> Iterator[Finding | str]:
         remade = [site for site, weights in self._makings.items() if _are_thrown_away(weights)]
-        standing = [
-            (finding(MADE_ANEW, Symptom.SILENT, making_line(site)), set(self._makings[site]))
-            for site in remade
-        ]
-        standing += [(found, some) for found, some in self._verdicts if all(map(_is_stray, some))]
-        yield from (found for found, _ in standing[:1])
+        standing = [(found, some) for found, some in self._verdicts if all(map(_is_stray, some))]
+        if remade:
+            line = making_line(remade[0])
+            made = quotes.target(line) or "the layer or the Parameter"
+            optimizer = self.log.optimizer_variable() or "optimizer"
+            yield finding(MADE_ANEW, Symptom.SILENT, line, made=made, optimizer=optimizer)
+        elif standing:
+            yield standing[0][0]
         explained = {weight for _, some in standing for weight in some}
         strays = [w for w in self._in_no_optimizer if _is_stray(w) and w not in explained]
         if strays := [weight for weight in strays if weight.made.site not in remade]:
-            site, how = (
-                (strays[0].switched[0], "unfrozen")
-                if strays[0].switched
-                else (strays[0].made.site, "made")
-            )
-            yield NO_OPTIMIZER.format(
-                names=listing(labels(strays)), how=how, place=place_of(site.line if site else None)
-            )
+            site, _ = strays[0].switched or strays[0].made[:2]
+            how = "unfrozen" if strays[0].switched else "made"
+            place = place_of(site.line if site else None)
+            yield NO_OPTIMIZER.format(names=listing(labels(strays)), how=how, place=place)
 
     def _unregistered(
-        self, context: GraphContext, strays: list[Any], symptom: Symptom = Symptom.SILENT
-    ) -> Iterator[tuple[Finding, set[Weight]]]:
+        self, context: GraphContext, strays: list[Stray], symptom: Symptom = Symptom.SILENT
+    ) -> Iterator[Verdict]:
         """Weights that a module keeps in a plain list or dict, or as a plain tensor."""
         groups: dict[tuple[str, ...], list[Stray]] = {}
-        for weight, holder in strays:
-            depth = _unregistered_depth(holder) if holder else None
-            site = self.log.made(weight).site
+        for stray in strays:
+            weight, holder = stray
+            depth, site = _unregistered_depth(holder), self.log.made(weight).site
             in_init = site and any(call.function == "__init__" for call in site.stack)
             if depth and depth < len(holder.path):
                 # A list of one model that was made elsewhere is meant to hide it.
                 if in_init or site is None or holders.length_of(holder.objects[depth - 1]) != 1:
-                    groups.setdefault(holder.path[:depth], []).append((weight, holder))
+                    groups.setdefault(holder.path[:depth], []).append(stray)
             elif depth and in_init and not self.log.of(weight).gradient_read:
-                groups.setdefault(holder.path, []).append((weight, holder))
+                groups.setdefault(holder.path, []).append(stray)
         for path, group in groups.items():
-            weight, holder = group[0]
-            container = holder.up_to(len(path))  # type: ignore[union-attr]
-            line = self.log.line_that_made(context, weight, container)
+            container = group[0].holder.up_to(len(path))
+            line = self.log.line_that_made(context, group[0].tensor, container)
             kind = type(container.value).__name__.lower()
-            found = self._finding(UNREGISTERED, line, container, group, symptom, kind=kind)
-            yield found, self._records(group)
+            yield self._verdict(UNREGISTERED, line, container, group, symptom, kind=kind)
 
-    def _converted(
-        self, context: GraphContext, strays: list[Any]
-    ) -> Iterator[tuple[Finding, set[Weight]]]:
+    def _converted(self, context: GraphContext, strays: list[Tensor]) -> Iterator[Verdict]:
         """As after `self.w = nn.Parameter(...).to(device)`: only the graph still holds the leaf."""
-        unheld = {id(weight) for weight, holder in strays if holder is None}
-        ends = [node for node in context.consumers if id(leaf_of(node)) in unheld]
-        for end in ends:
-            node, step = end, context.history.step
+        unheld = {id(weight) for weight in strays if not holders.holder_of(context, weight)}
+        for end in (node for node in context.consumers if id(leaf_of(node)) in unheld):
+            node = end
             while len(context.consumers[node]) == 1:
                 node = context.consumers[node][0]
                 origin = context.origins.get(node)
-                if origin is None or origin.step is step:
+                if origin is None or origin.step is context.history.step:
                     break
                 holder = next((h for h in holders.search(context) if h.node == node), None)
                 if holder and _owner(holder) is not None:
-                    line = source.storing_call(origin.site.stack, holder.last_names, True)
-                    found = self._finding(CONVERTED_PARAMETER, line or origin.site.line, holder, [])
+                    stored = source.storing_call(origin.site.stack, holder.last_names, True)
+                    line = stored or origin.site.line
+                    found = finding(CONVERTED_PARAMETER, Symptom.SILENT, line, holder=holder.name)
                     yield found, set(map(self.log.of, leaves([end])))
                     break
 
     def _added_late(
-        self, context: GraphContext, strays: list[Any], optimizers: list[Optimizer]
-    ) -> Iterator[tuple[Finding, set[Weight]]]:
+        self, context: GraphContext, strays: list[Stray], optimizers: list[Optimizer]
+    ) -> Iterator[Verdict]:
         """Weights that joined a model, or were unfrozen, after its optimizer was built."""
         for optimizer in optimizers:
-            held = weights_of(optimizer.alive())
-            places = [holders.holder_of(context, weight) for weight in held]
-            models = {
-                id(_owner(place))
-                for place in places
-                if place and not holders.is_in_optimizer(place)
-            }
-            # Weights that only the optimizer still has are those that were replaced.
-            pairs = zip(held, places, strict=True)
-            orphans = [
-                w
-                for w, place in pairs
-                if w.grad is None and (not place or holders.is_in_optimizer(place))
-            ]
-            late = []
-            for weight, holder in strays:
-                site, moment = max(
-                    self.log.made(weight)[:2],
-                    self.log.of(weight).switched or (None, 0),
-                    key=lambda change: change[1],
-                )
+            models, has_orphans = set(), False
+            for held in weights_of(optimizer.alive()):
+                place = holders.holder_of(context, held)
+                if place and not holders.is_in_optimizer(place):
+                    models.add(id(_owner(place)))
+                else:  # Weights that only the optimizer still has are those that were replaced.
+                    has_orphans |= held.grad is None
+            late: list[tuple[Stray, Site | None]] = []
+            for stray in strays:
+                record, made = self.log.of(stray.tensor), self.log.made(stray.tensor)
+                site, moment = max(made[:2], record.switched or (None, 0), key=lambda one: one[1])
                 is_later = 0 < (optimizer.made or optimizer.first_stepped) < moment
-                is_in_model = id(_owner(holder)) in models
-                record = self.log.of(weight)
+                is_in_model = id(_owner(stray.holder)) in models
                 is_unfrozen = is_later and record.switched and not record.gradient_read
-                if is_unfrozen or (is_in_model and (is_later or orphans)):
-                    late.append((weight, holder, site if is_later else None))
-            if late:
-                weight, holder, site = late[0]
+                if is_unfrozen or (is_in_model and (is_later or has_orphans)):
+                    late.append((stray, site if is_later else None))
+            for (weight, holder), site in late[:1]:
                 layer = holder.up_to(len(holder.path) - 1) if len(holder.path) > 2 else holder
                 line = self.log.line_that_made(context, weight, layer)
-                if site and site is not self.log.made(weight).site:
-                    line = site.line
-                group = [(weight, holder) for weight, holder, _ in late]
-                is_seen = bool(site or self.log.made(weight).site)
-                events = {Label.OPTIMIZER: optimizer.line}
-                yield (
-                    self._finding(
-                        ADDED_LATE,
-                        line,
-                        layer,
-                        group,
-                        events=events,
-                        certain=is_seen,
-                        optimizer=optimizer.variable or "optimizer",
-                    ),
-                    self._records(group),
+                made_at = self.log.made(weight).site
+                yield self._verdict(
+                    ADDED_LATE,
+                    site.line if site and site is not made_at else line,
+                    layer,
+                    [stray for stray, _ in late],
+                    events={Label.OPTIMIZER: optimizer.line},
+                    certain=bool(site or made_at),
+                    optimizer=optimizer.in_code,
                 )
 
     def _other_model(
         self,
         context: GraphContext,
-        strays: list[Any],
+        strays: list[Stray],
         stepped: list[Optimizer],
         idle: list[Optimizer],
-    ) -> Iterator[tuple[Finding, set[Weight]]]:
-        if not strays:
-            return
+    ) -> Iterator[Verdict]:
         shapes = Counter(weight.shape for weight, _ in strays)
-        model = holders.model_of(strays[0][1])
+        model = holders.model_of(strays[0].holder)
         # An attribute says more than the argument of whichever function is running.
         same = (holder for holder in holders.search(context, Module) if holder.value is model.value)
         model = next((holder for holder in same if holder.is_attribute), model)
@@ -286,57 +256,33 @@ class NotOptimizedDetector(Detector):
             is_twin = not Counter(weight.shape for weight in held) - shapes
             is_alone = len(idle) == len(stepped) and not any(map(self.flow.is_behind_a_cut, held))
             if held and (is_twin or is_alone):
-                line = optimizer.line or self._assignment(context, optimizer)
-                names = holders.names_of(context, held)
-                is_newer = self.log.made(held[0]).moment > self.log.made(strays[0][0]).moment
+                # One from before the watch is found by its variable.
+                words = set(re.findall(r"[^\W\d]\w*", optimizer.variable.rpartition(".")[2]))
+                line = optimizer.line or last_assignment(context, words)
+                is_newer = self.log.made(held[0]).moment > self.log.made(strays[0].tensor).moment
                 is_stale = is_newer and not self.log.of(held[0]).is_only_in_optimizer
-                facts: dict[str, Any] = {
-                    "optimizer": optimizer.variable or "optimizer",
-                    "newer": model_name(names),
-                }
-                found = self._finding(
-                    STALE_MODEL if is_stale else OTHER_MODEL, line, model, strays, **facts
-                )
-                yield found, self._records(strays)
+                entry = STALE_MODEL if is_stale else OTHER_MODEL
+                name, newer = optimizer.in_code, model_name(holders.names_of(context, held))
+                yield self._verdict(entry, line, model, strays, optimizer=name, newer=newer)
         for first, second in zip(stepped, stepped[1:], strict=False):
+            is_twin = first.weights == second.weights and first.kind == second.kind
             # Both were built before either took a step, so one is not taking over from the other.
-            if (
-                first.weights == second.weights
-                and second.made_at
-                and second.made < first.first_stepped
-            ):
-                if type(first.alive()) is type(second.alive()):
-                    found = self._finding(
-                        SAME_MODEL_TWICE,
-                        second.line,
-                        model,
-                        strays,
-                        optimizer=second.variable or "optimizer",
-                    )
-                    yield found, self._records(strays)
+            if is_twin and second.made_at and second.made < first.first_stepped:
+                name = second.in_code
+                yield self._verdict(SAME_MODEL_TWICE, second.line, model, strays, optimizer=name)
 
-    def _records(self, strays: list[Any]) -> set[Weight]:
-        return {self.log.of(weight) for weight, _ in strays}
-
-    def _assignment(self, context: GraphContext, optimizer: Optimizer) -> Call | None:
-        """For an optimizer that was built before the watch began."""
-        held = holders.search(context, torch.optim.Optimizer)
-        names = next(
-            (holder.last_names for holder in held if holder.value is optimizer.alive()), set()
-        )
-        return last_assignment(context, names)
-
-    def _finding(
+    def _verdict(
         self,
         entry: Entry,
         line: Call | None,
         holder: Holder,
-        strays: list[Any],
+        strays: list[Stray],
         symptom: Symptom = Symptom.SILENT,
         **details: Any,
-    ) -> Finding:
-        names = [stray.name for _, stray in strays]
-        return finding(entry, symptom, line, holder=holder.name, names=names, **details)
+    ) -> Verdict:
+        names = [stray.holder.name for stray in strays]
+        found = finding(entry, symptom, line, holder=holder.name, names=names, **details)
+        return found, {self.log.of(stray.tensor) for stray in strays}
 
 
 def _is_stray(weight: Weight) -> bool:

@@ -3,13 +3,9 @@
 from collections import Counter, deque
 
 from autograd_diagnosis import thresholds
-from autograd_diagnosis.analysis import holders
+from autograd_diagnosis.analysis import holders, quotes
 from autograd_diagnosis.analysis.weights import Action, Optimizer, Pass, labels, since_cleared
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    Entry,
-    finding,
-)
+from autograd_diagnosis.detectors.base import Detector, Entry, finding
 from autograd_diagnosis.report.catalogue import Cause, Label, Symptom
 from autograd_diagnosis.trace.events import NonFinite, OptimizerStep
 from autograd_diagnosis.trace.values import Stage
@@ -18,7 +14,7 @@ WIPED_BEFORE_STEP = Entry(
     Cause.WIPED_GRADIENT,
     "This line clears the gradients of {names} between backward and the step, so the step has "
     "nothing to apply.",
-    "Keep the order: `{optimizer}.zero_grad()`, `backward()`, `{optimizer}.step()`.",
+    "Keep the order: `{optimizer}.zero_grad()`, {backward}, `{optimizer}.step()`.",
 )
 WIPED_BACKWARD = Entry(
     Cause.WIPED_GRADIENT,
@@ -57,7 +53,8 @@ class WipedGradientDetector(Detector):
                     site.line if site else None,
                     names=labels(wiped),
                     events={Label.UPDATE: event.site.line},
-                    optimizer=optimizer.variable or "optimizer",
+                    backward=quotes.backward(one.site for one in passes),
+                    optimizer=optimizer.in_code,
                 )
             )
 
@@ -66,19 +63,18 @@ class WipedGradientDetector(Detector):
         # A backward may be there for a hook to see its gradients, unless its line also trains.
         wasted = [b for b in passes if self._is_wasted(b) and (b.site in lines or not b.has_hooks)]
         if _count(self._wasteful_steps, optimizer, wasted and used) and wasted[-1].wiped_at:
-            if wasted[-1].site in lines or not holders.has_backward_hooks(event.context):
+            if (backward := wasted[-1].site) in lines or not holders.has_backward_hooks(
+                event.context
+            ):
                 self.report(
                     finding(
                         WIPED_BACKWARD,
                         Symptom.SILENT,
                         wasted[-1].wiped_at.line,
-                        events={
-                            Label.BACKWARD: wasted[-1].site.line,
-                            Label.UPDATE: event.site.line,
-                        },
+                        events={Label.BACKWARD: backward.line, Label.UPDATE: event.site.line},
                         count=len(wasted),
                         total=len(wasted) + len(used),
-                        optimizer=optimizer.variable or "optimizer",
+                        optimizer=optimizer.in_code,
                     )
                 )
 

@@ -9,7 +9,7 @@ LOSS = "F.mse_loss(Op.apply(net(x)), y)"
 SAVING = "ctx.save_for_backward(a)\nreturn a.sin()"
 SLOPE = "return grad * ctx.saved_tensors[0].cos()"
 SINE = train("F.mse_loss(net(x).sin(), y)")
-OWN_CONTEXT = "on each call's own `ctx`"
+OWN_CONTEXT = "keep nothing of one call in {`%s`}"
 ONE_EACH = "Return one value for each argument of `{Op}.apply`"
 
 
@@ -41,7 +41,7 @@ TRIALS = [
             update(F.mse_loss(Op()(net(x)), y))
         """,
         (
-            "static methods that take `ctx`",
+            "static methods that take `ctx`, and call `{Op}.apply(...)`",
             {
                 "def forward(self,": "@staticmethod\ndef forward(ctx,",
                 "def backward(self,": "@staticmethod\ndef backward(ctx,",
@@ -80,7 +80,10 @@ TRIALS = [
     *fault(
         "the incoming gradient ignored",
         function(SAVING, "return ctx.saved_tensors[0].cos()"),
-        ("Multiply the local derivative", {"return ctx.saved": "return grad * ctx.saved"}),
+        (
+            "by the incoming gradient of `{Op}.backward`",
+            {"return ctx.saved": "return grad * ctx.saved"},
+        ),
         right=SINE,
     ),
     *fault(
@@ -106,7 +109,7 @@ TRIALS = [
         "the output on ctx",
         function("ctx.out = out = a.exp()\nreturn out", "return grad * ctx.out"),
         (
-            "which makes no cycle",
+            "In place of {`ctx.out`}, save it",
             {
                 "ctx.out = out = a.exp()": "out = a.exp()\nctx.save_for_backward(out)",
                 "* ctx.out": "* ctx.saved_tensors[0]",
@@ -133,7 +136,10 @@ TRIALS = [
         + function(
             "if not kept:\n    kept['ctx'] = ctx\n" + SAVING, SLOPE.replace("ctx", "kept['ctx']")
         ),
-        (OWN_CONTEXT, {"if not kept:\nkept['ctx'] = ctx": "", "kept['ctx'].": "ctx."}),
+        (
+            OWN_CONTEXT % "kept['ctx']",
+            {"if not kept:\nkept['ctx'] = ctx": "", "kept['ctx'].": "ctx."},
+        ),
         right=SINE,
         skip="" if SLOTS_ARE_OPEN else "this PyTorch can't read a `ctx` whose output is gone",
     ),
@@ -145,7 +151,7 @@ TRIALS = [
             train("Op.apply(net(Op.apply(net(x)))).mean()"),
         ),
         (
-            OWN_CONTEXT,
+            OWN_CONTEXT % "Op.a",
             {"Op.a = a.detach()": "ctx.save_for_backward(a)", "Op.a.": "ctx.saved_tensors[0]."},
         ),
         right=train("net(net(x).sin()).sin().mean()"),
@@ -256,7 +262,7 @@ TRIALS = [
             update(checkpoint(block, x, use_reentrant=False).square().mean())
         """,
         (
-            "draw or look up the value outside",
+            "Make {`block`} depend on its arguments alone: draw or look up the value outside",
             {
                 "block(h)": "block(h, rows)",
                 "rows = random.randint(1, 8)": "",

@@ -16,6 +16,7 @@ ENTROPY = loop(
 ENTROPY_OF_THREE = train(
     "-WEIGHT * torch.distributions.Categorical(logits=net(x)[:, :3]).entropy().sum()"
 )
+INFINITE = "Set the infinite values in {`log_p.exp() * log_p`} to 0"
 MISSING = "y[0] = torch.nan"
 WITHOUT_FIRST_ROW = train("F.mse_loss(net(x[1:]), y[1:])")
 HALF_SUM = loop(
@@ -38,7 +39,10 @@ TRIALS = [
     *fault(
         "the log of a row of zeros",
         loop("p = net(x).sigmoid() * rows", "update(-p.log().sum() / 32)", before=ROWS),
-        ("where it is defined: clamp it", {"p.log()": "p.clamp(min=1e-8).log()"}),
+        (
+            "keep {`p`} where the result is defined: clamp it",
+            {"p.log()": "p.clamp(min=1e-8).log()"},
+        ),
         (INSIDE, {"p.log()": "(p + 1e-8).log()"}),
         right=train("-F.logsigmoid(net(x[1:])).sum() / 32"),
     ),
@@ -60,7 +64,7 @@ TRIALS = [
             "update(F.mse_loss(p, y))",
             before=PADDING,
         ),
-        ("and leave the empty rows out", {"-torch.inf": LOWEST, "(p, y)": "(p[1:], y[1:])"}),
+        ("Mask {`scores`} with `masked_fill`", {"-torch.inf": LOWEST, "(p, y)": "(p[1:], y[1:])"}),
         ("drop the empty rows before", {"scores.soft": "scores[1:].soft", "(p, y)": "(p, y[1:])"}),
         right=train("F.mse_loss(F.pad(net(x[1:])[:, :3].softmax(1), (0, 1)), y[1:])"),
     ),
@@ -73,7 +77,10 @@ TRIALS = [
             "loss = loss * hard.mean()",
             "update(loss)",
         ),
-        ("skip this term then", {"loss = loss *": "if len(hard):\n    loss = loss *"}),
+        (
+            "If {`hard`} may rightly be empty, skip this term then",
+            {"loss = loss *": "if len(hard):\n    loss = loss *"},
+        ),
         right=train("F.mse_loss(net(x), y) * (1 if step == 2 else F.mse_loss(net(x[:2]), y[:2]))"),
     ),
     *fault(
@@ -83,7 +90,7 @@ TRIALS = [
             steps=10,
             before=f"{LABELS}\nlabels[labels >= 0] = -100",
         ),
-        ("mend the line that masks them", {">= 0": "== 0"}),
+        ("in {`F.cross_entropy(net(x), labels)`} should count, mend the line", {">= 0": "== 0"}),
         right=train("F.cross_entropy(net(x), y.argmax(1), ignore_index=0)", steps=10),
     ),
     *fault(
@@ -107,7 +114,7 @@ TRIALS = [
             "update((h.exp() - h * y.abs()).mean())",
             before="opt = torch.optim.SGD(net.parameters(), 5e3)",
         ),
-        ("If values grow from step to step, lower", {"5e3": "0.05"}),
+        ("If {`h`} grows from step to step, lower {the learning rate of `opt`}", {"5e3": "0.05"}),
         right=train("F.poisson_nll_loss(net(x), y.abs())"),
     ),
     *fault(
@@ -125,40 +132,46 @@ TRIALS = [
     *fault(
         "a square in float16",
         HALF_SUM,
-        ("compute this part in float32", {"h * h": "h.float() * h.float()"}),
+        ("compute {`h * h`} in float32", {"h * h": "h.float() * h.float()"}),
         right=train("F.mse_loss((net(x) / 300 + 1) ** 2, y)"),
         tolerance=0.01,
     ),
     *fault(
         "the entropy of masked logits",
         ENTROPY.replace("WEIGHT", "0.1"),
-        ("Set the infinite values to 0", {"* log_p)": "* log_p.masked_fill(log_p.isinf(), 0))"}),
+        (INFINITE, {"* log_p)": "* log_p.masked_fill(log_p.isinf(), 0))"}),
         right=ENTROPY_OF_THREE.replace("WEIGHT", "0.1"),
     ),
     *fault(
         "the entropy of masked logits, with a weight above 1",
         ENTROPY.replace("WEIGHT", "2"),
-        ("Set the infinite values to 0", {"* log_p)": "* log_p.masked_fill(log_p.isinf(), 0))"}),
+        (INFINITE, {"* log_p)": "* log_p.masked_fill(log_p.isinf(), 0))"}),
         right=ENTROPY_OF_THREE.replace("WEIGHT", "2"),
     ),
     *fault(
         "a distance of zero",
         loop("size = (net(x) * rows).square().sum(1)", "update(size.sqrt().mean())", before=ROWS),
-        ("as in `(x + 1e-8).sqrt()`", {"size.sqrt()": "(size + 1e-8).sqrt()"}),
+        (
+            "Keep {`size`} away from that point: put an epsilon inside",
+            {"size.sqrt()": "(size + 1e-8).sqrt()"},
+        ),
         ("clamp it first", {"size.sqrt()": "size.clamp(min=1e-8).sqrt()"}),
         right=train("net(x[1:]).norm(dim=1).sum() / 8"),
     ),
     *fault(
         "an angle of zero",
         loop("cosine = 1 - net(x).sigmoid() * rows", "update(cosine.acos().mean())", before=ROWS),
-        ("away from both ends", {"cosine.acos()": "cosine.clamp(-1 + 1e-6, 1 - 1e-6).acos()"}),
+        (
+            "Keep {`cosine`} away from both ends",
+            {"cosine.acos()": "cosine.clamp(-1 + 1e-6, 1 - 1e-6).acos()"},
+        ),
         right=train("(-net(x[1:])).sigmoid().acos().sum() / 32"),
     ),
     *fault(
         "the branch that where did not take",
         loop("h = net(x)", "root = h.sqrt()", "update(torch.where(h > 0, root, 0).sum() / 32)"),
         (
-            "Select the elements that count first",
+            "Select the elements of {`h`} that count first",
             {"h.sqrt()": "h[h > 0].sqrt()", "torch.where(h > 0, root, 0)": "root"},
         ),
         ("Or give `{sqrt}` a safe value", {"h.sqrt()": "torch.where(h > 0, h, 1).sqrt()"}),
@@ -173,7 +186,7 @@ TRIALS = [
             "opt.step()",
             before="w = nn.Parameter(torch.zeros(4).half())\nopt = torch.optim.SGD([w], lr=1e-6)",
         ),
-        ("If it overflowed in float16", {".half()": ""}),
+        ("If it overflowed in float16, keep {the weights `w`}", {".half()": ""}),
         right=train(
             "8e4 * w.sum()", before="w = nn.Parameter(torch.zeros(4))\nopt = torch.optim.SGD([w])"
         ),
@@ -184,7 +197,10 @@ TRIALS = [
             "(x.half().abs() * w).float().sum() * 3e4",
             before="w = nn.Parameter(torch.zeros(4).half())\nopt = torch.optim.SGD([w], lr=1e-6)",
         ),
-        ("If it overflowed in float16", {"zeros(4).half()": "zeros(4)", "x.half()": "x"}),
+        (
+            "If it overflowed in float16, keep {the weights `w`}",
+            {"zeros(4).half()": "zeros(4)", "x.half()": "x"},
+        ),
         right=train(
             "3e4 * x.abs().sum(0) @ w",
             before="w = nn.Parameter(torch.zeros(4))\nopt = torch.optim.SGD([w])",
@@ -194,7 +210,7 @@ TRIALS = [
         "NaN in the inputs",
         train(before="x[0, 0] = torch.nan"),
         (
-            "`torch.isfinite`, and drop their rows",
+            "in {`x`} with `torch.isfinite`, and drop their rows",
             {"update(": "ok = x.isfinite().all(1)\nx, y = x[ok], y[ok]\nupdate("},
             WITHOUT_FIRST_ROW,
         ),
@@ -208,7 +224,7 @@ TRIALS = [
         "missing targets that are masked too late",
         loop("errors = (net(x) - y) ** 2", "update(errors[y.isfinite()].mean())", before=MISSING),
         (
-            "`torch.isfinite`, and drop their rows",
+            "in {`y`} with `torch.isfinite`, and drop their rows",
             {"errors = ": "ok = y.isfinite().all(1)\nx, y = x[ok], y[ok]\nerrors = "},
         ),
         (
@@ -227,7 +243,7 @@ TRIALS = [
             "F.mse_loss(net(x) + shift, y)",
             before="shift = nn.Parameter(torch.full((4,), torch.nan))",
         ),
-        ("initialise it", {"torch.nan))": "torch.nan))\nnn.init.zeros_(shift)"}),
+        ("initialise {`shift`}", {"torch.nan))": "torch.nan))\nnn.init.zeros_(shift)"}),
         right=train(),
     ),
     *fault(
@@ -239,7 +255,7 @@ TRIALS = [
             "    p.grad /= p.grad.norm()",
             "opt.step()",
         ),
-        ("add an epsilon to the divisor", {".norm()": ".norm() + 1e-8"}),
+        ("add an epsilon to {`p.grad.norm()`}", {".norm()": ".norm() + 1e-8"}),
         right={
             "p.grad /= p.grad.norm()": "p.grad = F.normalize(p.grad.flatten(), dim=0).view_as(p)"
         },
@@ -247,7 +263,10 @@ TRIALS = [
     *fault(
         "a weight decay that overshoots",
         train("w.sin().sum()", steps=12, before=f"w = nn.Parameter(torch.ones(4))\n{DECAYING}"),
-        ("If the weights grow from step to step, lower", {"1e4": "0.1"}),
+        (
+            "If {the weights `w`} grow from step to step, lower {the learning rate of `opt`}",
+            {"1e4": "0.1"},
+        ),
         right={
             "1e4, weight_decay=1": "0.1",
             "sum())": "sum())\nw.data -= 0.1 * (w.data + 0.1 * w.grad)",
@@ -261,7 +280,7 @@ TRIALS = [
             before="net.half()\nopt = torch.optim.Adam(net.parameters())",
         ),
         (
-            "Keep the weights in float32",
+            "Keep {the weights of `net`} in float32",
             {
                 "net.half()": "",
                 "h = net(x.half())": "with torch.autocast('cpu', torch.float16):\n    h = net(x)",

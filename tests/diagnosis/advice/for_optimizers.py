@@ -59,7 +59,7 @@ TRIALS = [
         "a clip before backward",
         loop("opt.zero_grad()", CLIP, BACKWARD, "opt.step()"),
         (
-            "Clip between `backward()` and `{opt}.step()`",
+            "Clip between {`F.mse_loss(net(x), y).backward()`} and `{opt}.step()`",
             {CLIP: "", "opt.step()": f"{CLIP}\nopt.step()"},
         ),
         right=CLIPPED,
@@ -79,7 +79,10 @@ TRIALS = [
             "opt.step()",
             before="weights = net.parameters()",
         ),
-        ("call it again here", {"(weights,": "(net.parameters(),"}),
+        (
+            "If {`weights`} came from `parameters()`, it can be gone through only once: call that",
+            {"(weights,": "(net.parameters(),"},
+        ),
         ("keep it as a list", {"net.parameters()": "list(net.parameters())"}),
         right=CLIPPED,
     ),
@@ -92,7 +95,7 @@ TRIALS = [
             "    p.grad.clamp(-0.01, 0.01)",
             "opt.step()",
         ),
-        ("Clip in place, with `clamp_`", {"clamp": "clamp_"}),
+        ("Clip {`p.grad`} in place, with `clamp_`", {"clamp": "clamp_"}),
         right={"p.grad.clamp(-0.01, 0.01)": "nn.utils.clip_grad_value_(p, 0.01)"},
     ),
     *fault(
@@ -114,7 +117,7 @@ TRIALS = [
         "a loss that goes through the other network",
         ACTOR_AND_CRITIC,
         (
-            "Keep it to its own weights: `backward(inputs=list({other}.parameters()))`",
+            "{`foreign.backward()`} to its own weights: pass it `inputs=list({other}.param",
             {"foreign.backward()": "foreign.backward(inputs=list(other.parameters()))"},
             {"net(other(x))": "copy.deepcopy(net)(other(x))"},
         ),
@@ -133,7 +136,7 @@ TRIALS = [
         "an optimizer of the frozen part",
         train(before="opt = sgd(net[0])\nnet[0].requires_grad_(False)"),
         (
-            "on the part that should learn, after the lines that freeze",
+            "on the part of {`net[0]`} that should learn, after the lines that freeze",
             {"(False)": "(False)\nnet[0].requires_grad_(True)"},
             train(before="net[2].requires_grad_(False)"),
         ),
@@ -146,7 +149,10 @@ TRIALS = [
     *fault(
         "a step without brackets",
         loop("opt.zero_grad()", BACKWARD, "opt.step"),
-        ("Call `{opt}.step()`, with the brackets", {"opt.step": "opt.step()"}),
+        (
+            "Call `{opt}.step()`, with the brackets, after {`F.mse_loss(net(x), y).backward()`}",
+            {"opt.step": "opt.step()"},
+        ),
         right=train(),
     ),
     *fault(
@@ -205,7 +211,7 @@ TRIALS = [
         "zero_grad before the step",
         loop(BACKWARD, "opt.zero_grad()", "opt.step()"),
         (
-            "Keep the order: `{opt}.zero_grad()`, `backward()`, `{opt}.step()`",
+            "order: `{opt}.zero_grad()`, {`F.mse_loss(net(x), y).backward()`}, `{opt}.step()`",
             {"opt.zero_grad()": "", BACKWARD: f"opt.zero_grad()\n{BACKWARD}"},
         ),
         right=train(),
@@ -259,7 +265,10 @@ TRIALS = [
     *fault(
         "a Parameter that is converted",
         MODEL.format("nn.Parameter(torch.ones(4).double()).float()", "self.net(h) * self.part"),
-        ("the last thing that you do to it", {".double()).float()": ".double().float())"}),
+        (
+            "the last thing that you do to {`model.part`}",
+            {".double()).float()": ".double().float())"},
+        ),
         right=WITH_GAIN,
     ),
     *fault(
@@ -275,7 +284,7 @@ TRIALS = [
     *fault(
         "a layer that is made in forward",
         MODEL.format("None", f"{LAYER}(self.net(h))"),
-        ("once, in `__init__`", {LAYER: "self.part", "None": LAYER}),
+        ("once, in `__init__`, before `{opt}` is built", {LAYER: "self.part", "None": LAYER}),
         right=WITH_LAYER,
     ),
     *fault(

@@ -44,7 +44,7 @@ TRIALS = [
     *case(
         "span-pointer-empty-passage",
         (
-            "Mask with `masked_fill` and `torch.finfo(dtype).min`",
+            "with `masked_fill` and `torch.finfo(dtype).min`",
             {"scores + mask.log()": "scores.masked_fill(mask == 0, torch.finfo(scores.dtype).min)"},
         ),
         (
@@ -81,7 +81,7 @@ TRIALS = [
     *case(
         "optimizer-holds-only-frozen",
         (
-            "on the part that should learn, after the lines that freeze",
+            "that should learn, after the lines that freeze",
             {"for step": "net[3].requires_grad_(True)\nfor step"},
         ),
         both={"range(30)": "range(4)"},
@@ -123,7 +123,7 @@ TRIALS = [
     *case(
         "actor-loss-pollutes-critic",
         (
-            "Keep it to its own weights: `backward(inputs=list({actor}.parameters()))`",
+            "{`actor_loss.backward()`} to its own weights: pass it `inputs=list({actor}.param",
             {"actor_loss.backward()": "actor_loss.backward(inputs=list(actor.parameters()))"},
         ),
         both={"range(200)": "range(4)"},

@@ -51,13 +51,19 @@ TRIALS = [
     *fault(
         "a gradient read after zero_grad",
         loop(BACKWARD, "opt.step()", "opt.zero_grad()", READ, before="grads = []"),
-        ("and the line that clears it", {READ: "", "opt.zero_grad()": f"{READ}\nopt.zero_grad()"}),
+        (
+            "Read `{net[0].bias}.grad` between",
+            {READ: "", "opt.zero_grad()": f"{READ}\nopt.zero_grad()"},
+        ),
         right=WITH_BIAS,
     ),
     *fault(
         "a gradient read before backward",
         loop("opt.zero_grad()", READ, BACKWARD, "opt.step()", before="grads = []"),
-        ("Read it after `backward()`", {READ: "", BACKWARD: f"{BACKWARD}\n{READ}"}),
+        (
+            "Read `{net[0].bias}.grad` after `backward()`",
+            {READ: "", BACKWARD: f"{BACKWARD}\n{READ}"},
+        ),
         right=WITH_BIAS,
     ),
     *fault(
@@ -88,7 +94,7 @@ TRIALS = [
     *fault(
         "the gradient of a copy",
         f"image = x.clone().requires_grad_()\n{BACKWARD}\ngrads = [image.grad.clone()]",
-        ("use this very tensor in the forward pass", {"net(x)": "net(image)"}),
+        ("depend on {`image`}, use this very tensor", {"net(x)": "net(image)"}),
         right=INPUT_GRADIENT,
     ),
     *fault(

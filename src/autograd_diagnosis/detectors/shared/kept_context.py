@@ -2,11 +2,7 @@
 
 from autograd_diagnosis.analysis import functions, pictures, source
 from autograd_diagnosis.analysis.holders import Holder
-from autograd_diagnosis.detectors.base import (
-    NOT_NOTICED,
-    Entry,
-    finding,
-)
+from autograd_diagnosis.detectors.base import NOT_NOTICED, Entry, finding
 from autograd_diagnosis.graph.internals import sequence_number
 from autograd_diagnosis.report import Finding
 from autograd_diagnosis.report.catalogue import Cause, Label, Symptom
@@ -19,7 +15,7 @@ KEPT_CONTEXT = Entry(
     "{holder} keeps the `ctx` of an earlier call of {function}, and this call's backward read the "
     "tensors saved there.",
     "Save with `ctx.save_for_backward` on each call's own `ctx`, read `ctx.saved_tensors` in "
-    "backward, and keep nothing of one call anywhere else.",
+    "backward, and keep nothing of one call in {holder}, or anywhere else.",
     retain_graph="No. The error goes, and every step gets a gradient from another call's tensors.",
 )
 CONTEXT_WAS_FREED = "An earlier backward had freed them."
