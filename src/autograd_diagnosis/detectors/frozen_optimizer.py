@@ -19,7 +19,7 @@ from autograd_diagnosis.report.text import counted, listing
 ALL_FROZEN = Entry(
     Cause.NOT_OPTIMIZED,
     "Every weight of `{optimizer}` is frozen: {names}. So its steps change nothing.",
-    "Call `requires_grad_(True)` on the part of {model} that should learn, after the lines that "
+    "If part of {model} should learn, call `requires_grad_(True)` on it, after the lines that "
     "freeze.",
     "If other weights are the ones to learn, build `{optimizer}` from those.",
 )

@@ -136,7 +136,7 @@ TRIALS = [
         "an optimizer of the frozen part",
         train(before="opt = sgd(net[0])\nnet[0].requires_grad_(False)"),
         (
-            "on the part of {`net[0]`} that should learn, after the lines that freeze",
+            "If part of {`net[0]`} should learn, call `requires_grad_(True)` on it, after",
             {"(False)": "(False)\nnet[0].requires_grad_(True)"},
             train(before="net[2].requires_grad_(False)"),
         ),

@@ -81,7 +81,7 @@ TRIALS = [
     *case(
         "optimizer-holds-only-frozen",
         (
-            "that should learn, after the lines that freeze",
+            "`requires_grad_(True)` on it, after the lines that freeze",
             {"for step": "net[3].requires_grad_(True)\nfor step"},
         ),
         both={"range(30)": "range(4)"},

@@ -10,7 +10,15 @@ SHOWN = {
     "a method": (NEGATIVE + "update(score.sqrt().sum())", "keep `score` where"),
     "a function": (NEGATIVE + "update(torch.sqrt(2 * score).sum())", "keep `2 * score` where"),
     "a divisor": (NEGATIVE + "update(score.sum() / count / 8)", "keep `count` where"),
-    "a divisor in a call": (NEGATIVE + "update(torch.div(score, count).sum())", "keep `count` "),
+    "a function of two tensors": (
+        NEGATIVE + "update(torch.xlogy(score, count).sum())",
+        "keep the input of `torch.xlogy(score, count)` where",
+    ),
+    "attention, which is not given the scores": (
+        "h, layer = net(x), nn.MultiheadAttention(4, 1)\n"
+        "update(layer(h, h, h, torch.ones(8).bool())[0].sum())",
+        "Mask the scores with",
+    ),
     "a base": (NEGATIVE + "update((score**0.5 - y**2).sum())", "keep `score` where"),
     "a method with a tensor": (
         NEGATIVE + "update(score.div(count).sum())",

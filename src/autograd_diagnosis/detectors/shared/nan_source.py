@@ -33,7 +33,7 @@ UNDEFINED_VALUE = Entry(
 MASKED_ROW = Entry(
     Cause.NAN_IN_FORWARD,
     "In step {step}, `{operation}` made NaN. That happens when a whole row is masked.",
-    "Mask {input} with `masked_fill` and `torch.finfo(dtype).min` in place of -inf, and leave "
+    "Mask {scores} with `masked_fill` and `torch.finfo(dtype).min` in place of -inf, and leave "
     "the empty rows out of the loss.",
     "Or drop the empty rows before this line.",
 )
@@ -286,8 +286,11 @@ class Sources:
         optimizer = self._log.optimizer_variable(filter(None, map(self._log.named.get, names)))
         model = model_name(names, "")
         weights = f"the weights of `{model}`" if model else f"the weights {listing(names)}".strip()
+        operand = quotes.operand(line, operation)
         return {
-            "input": quotes.operand(line, operation) or f"the input of `{operation}`",
+            "input": operand or f"the input of `{operation}`",
+            # An attention function is not given the scores, and computes them.
+            "scores": operand if operand and "softm" in operation else "the scores",
             "call": quotes.call(line, operation) or "this line",
             "divisor": quotes.operand(line, "div") or "the divisor",
             "tensor": "a tensor",
