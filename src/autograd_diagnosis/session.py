@@ -43,6 +43,8 @@ class Session:
             _thread.session = self
             self.recorder.start_run()
             self.tracer.start()
+        # Other files may now be the user's, and a reloaded module has other text on its lines.
+        self.recorder.sites.places.forget_routes()
         self._listen([*self.watches, watch])
         self.analyses.log.start_run()
         self.recorder.record_in_detail()

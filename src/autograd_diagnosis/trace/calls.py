@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from autograd_diagnosis.graph import internals
-from autograd_diagnosis.graph.internals import next_sequence_number
+from autograd_diagnosis.graph.internals import forward_mode_enabled, next_sequence_number
 from autograd_diagnosis.trace import events
 from autograd_diagnosis.trace.history import POSITION, TAG
 from autograd_diagnosis.trace.operations import (
     Operation,
+    has_finite_slope,
     is_harmless,
     is_weight,
     node_of,
     tensors_in,
 )
+from autograd_diagnosis.trace.places import Route
 from autograd_diagnosis.trace.recorder import Recorder
 from autograd_diagnosis.trace.sites import Site
 from autograd_diagnosis.trace.user_code import INSTALLED, USER
@@ -34,34 +36,39 @@ class CallRecorder:
 
     def quick_call(
         self,
-        frame: FrameType | None,
+        route: Route,
         operation: Operation,
         args: Any,
         result: Any,
         written: Any,
         first: int,
+        last: int,
     ) -> bool:
         """Does all that `call` would for most calls of a long run, or else returns False."""
-        needs_measuring = operation.may_be_undefined and not is_harmless(operation.name, args)
-        if next_sequence_number() == first:
-            if written:
-                return not self._writes.is_updating and not needs_measuring
-            if type(result) is not Tensor or not result.is_floating_point():
-                return not needs_measuring or type(result) is Tensor and not result.is_complex()
-            if needs_measuring and (torch.jit.is_tracing() or not is_surely_finite(result)):
+        if operation.may_be_undefined and not is_harmless(operation.name, args):
+            needs_hook = last != first and not has_finite_slope(operation.name)
+            if written or needs_hook or type(result) is not Tensor:
                 return False
-            if torch.is_grad_enabled():
-                self._note_graphless(self._recorder.sites.at(frame), args, result)
+            if torch.jit.is_tracing() or not is_surely_finite(result):
+                return False
+        if written:
+            return last == first and not self._writes.is_updating
+        if type(result) is not Tensor:
+            return last == first
+        if last == first and not (torch.is_grad_enabled() and result.is_floating_point()):
             return True
-        if needs_measuring:
+        site = route.sites[forward_mode_enabled()]
+        if site is None:
             return False
-        node = result.grad_fn if type(result) is Tensor and not written else None
+        if last == first:
+            self._note_graphless(site, args, result)
+            return True
+        node = result.grad_fn
         if node is None or internals.own_sequence_number(node) < first:
             return False
-        site = self._recorder.sites.at(frame)
         if site.trained:
             node.metadata[TAG] = site, first, self._history.step  # type: ignore[index]
-            site.last_run, self._recorder.sequence_nr = first, next_sequence_number()
+            site.last_run, self._recorder.sequence_nr = first, last
             if first >= site.guard.due:
                 site.guard.see(node, first)
         return site.trained

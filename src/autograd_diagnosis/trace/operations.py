@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -23,6 +24,7 @@ _COMPUTED_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _SETTINGS = {"_set_grad_enabled", "requires_grad_", "requires_grad=", "detach_"}
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
 _WRITES = {"__setitem__", "data=", *(f"__i{name}__" for name in _OPERATORS)}
+_SEQUENCES = list, tuple
 _GRAD_FN: Any = torch.Tensor.grad_fn
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -37,7 +39,8 @@ _PARTIAL = re.compile(
 )
 
 
-class Operation(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Operation:
     kind: int
     name: str
     may_be_undefined: bool = False
@@ -62,6 +65,11 @@ def describe(function: Any) -> Operation:
 def may_be_undefined(name: str) -> bool:
     """Whether an operation or a node of this name can make NaN or inf from ordinary numbers."""
     return bool(_PARTIAL.match(name))
+
+
+def has_finite_slope(name: str) -> bool:
+    """Whether the slope of this operation is finite wherever its value is."""
+    return any(word in name for word in ("softm", "attention", "entropy", "mean"))
 
 
 def is_harmless(name: str, args: Any) -> bool:
@@ -110,13 +118,13 @@ def tensors_in(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
     """The tensors in an argument or a result. Of a long list of other things, those at its ends."""
     if isinstance(value, torch.Tensor):
         yield value
-    elif depth and isinstance(value, list | tuple):
+    elif depth and isinstance(value, _SEQUENCES):
         if len(value) > 64 and not isinstance(value[0], torch.Tensor):
             value = (value[0], value[-1])
         for item in value:
             if isinstance(item, torch.Tensor):
                 yield item
-            elif isinstance(item, list | tuple):
+            elif isinstance(item, _SEQUENCES):
                 yield from tensors_in(item, depth - 1)
 
 

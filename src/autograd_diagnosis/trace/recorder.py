@@ -40,7 +40,6 @@ class Recorder(Dispatcher):
     def start_run(self) -> None:
         history = self.history
         history.run_start, history.run_start_step = next_sequence_number(), history.step.index
-        self.sites.forget_frames()
         self.graphless_calls = 0
         self.last_error = None
 
@@ -86,7 +85,7 @@ class Recorder(Dispatcher):
     def send_readings(
         self, frame: FrameType | None, context: GraphContext | None = None, **waiting: bool
     ) -> None:
-        for reading in self.probe.take(**waiting) if self.probe.has_readings else ():
+        for reading in self.probe.take(**waiting):
             is_current = context and reading.step == self.history.step.index
             where = context if context and is_current else self.context(frame)
             self.send("on_non_finite", events.NonFinite(reading, where))

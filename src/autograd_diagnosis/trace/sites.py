@@ -10,11 +10,11 @@ import torch
 
 from autograd_diagnosis.graph.braces import DeepGraphGuard
 from autograd_diagnosis.graph.internals import forward_mode_enabled
+from autograd_diagnosis.trace.places import Places
 from autograd_diagnosis.trace.user_code import (
     CHECKPOINT_FILE,
     FUNCTION_FILE,
     INSTALLED,
-    RUNNER,
     USER,
     Call,
     PackageCall,
@@ -25,8 +25,6 @@ from autograd_diagnosis.trace.user_code import (
 Stack = tuple[Call, ...]
 
 _MOST_SITES = 5000
-# Only recursion goes deeper. Reading all of its frames at each call would take quadratic time.
-_MOST_FRAMES = 24
 
 
 @dataclass(eq=False, slots=True)
@@ -57,8 +55,8 @@ class Sites:
 
     def __init__(self, on_new_line: Callable[[], None]) -> None:
         self.code = UserCode()
+        self.places = Places(self.code)
         self._on_new_line = on_new_line
-        self._by_frames: dict[tuple[Any, ...], Site] = {}
         self._by_stack: dict[tuple[Any, ...], Site] = {}
         self._lines: set[Call] = set()
 
@@ -69,29 +67,9 @@ class Sites:
     def files(self) -> list[SourceFile]:
         return list(dict.fromkeys(call.file for site in self for call in site.stack))
 
-    def forget_frames(self) -> None:
-        """For a new cell, since a module may have been reloaded with other text on its lines."""
-        self._by_frames.clear()
-
     def at(self, start: FrameType | None) -> Site:
-        # This runs for every operation, so it only builds a key.
-        lines: list[Any] = [forward_mode_enabled()]
-        owners, frame, left = self.code, start, _MOST_FRAMES
-        while frame is not None and left:
-            file = frame.f_code.co_filename
-            if owner := owners[file]:
-                if owner == RUNNER:
-                    break
-                if owner != INSTALLED or left == _MOST_FRAMES:
-                    lines.append((file, frame.f_lineno))
-                    left -= 1
-            frame = frame.f_back
-        key = tuple(lines) if left > _MOST_FRAMES // 2 else tuple(dict.fromkeys(lines))
-        site = self._by_frames.get(key)
-        if site is None:
-            if len(self._by_frames) > _MOST_SITES:
-                self._by_frames.clear()
-            site = self._by_frames[key] = self._describe(start)
+        sites, in_forward_mode = self.places.route_to(start).sites, forward_mode_enabled()
+        site = sites[in_forward_mode] = sites[in_forward_mode] or self._describe(start)
         return site
 
     def _describe(self, start: FrameType | None) -> Site:

@@ -3,8 +3,8 @@
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -30,22 +30,15 @@ from autograd_diagnosis.trace.operations import (
     WRITE,
     Operation,
 )
+from autograd_diagnosis.trace.places import remove_routes
 from autograd_diagnosis.trace.recorder import Recorder
 from autograd_diagnosis.trace.steps import StepRecorder
-from autograd_diagnosis.trace.tracebacks import caller_like, drop_copied_caller
-from autograd_diagnosis.trace.user_code import LIBRARY, USER
+from autograd_diagnosis.trace.tracebacks import drop_copied_caller
+from autograd_diagnosis.trace.user_code import USER
 from autograd_diagnosis.trace.writes import WriteRecorder
 
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
 _HANDLER = handle_torch_function.__code__
-
-
-class _Place(NamedTuple):
-    """A line that leads to a call into PyTorch. `runs` counts those without and with grad mode."""
-
-    call: Callable[..., Any]
-    runs: list[int]
-    code: CodeType  # which keeps its `id` taken
 
 
 class Tracer(TorchFunctionMode):
@@ -58,8 +51,6 @@ class Tracer(TorchFunctionMode):
         self._writes = WriteRecorder(self.recorder, self._steps)
         self._calls = CallRecorder(self.recorder, self._writes)
         self._operations: dict[Any, Operation] = {}
-        self._places: dict[tuple[int, int], _Place] = {}  # by the code's `id`, and the instruction
-        self._lines: dict[tuple[str, int], _Place] = {}
         self._thread: int | None = None
         self._hooks: list[Any] = []
         self._is_off_for_step = self._is_only_mode = False
@@ -77,6 +68,7 @@ class Tracer(TorchFunctionMode):
     def stop(self) -> None:
         """If this comes in the middle of a call, PyTorch puts the mode back, and it stays idle."""
         internals.remove_function_mode(self)
+        remove_routes()
         self._is_off_for_step, self._thread = False, None
         while self._hooks:
             self._hooks.pop().remove()
@@ -90,9 +82,9 @@ class Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         operation = self._operations.get(func) or self._learn(func)
         kind = operation.kind
-        if operation.name == "dim":
-            fast_path.allow(self, sys._getframe(1))
         if kind == QUERY or self._thread is None:
+            if operation.name == "dim":
+                fast_path.allow(self, sys._getframe(1))
             return func(*args, **kwargs)
         recorder = self.recorder
         caller: FrameType | None = sys._getframe(1)
@@ -117,20 +109,10 @@ class Tracer(TorchFunctionMode):
             caller = caller.f_back and caller.f_back.f_back
         if caller is None:
             return func(*args, **kwargs)
-        # An instruction is quicker to look up than its line.
-        call = (self._places.get((id(caller.f_code), caller.f_lasti)) or self._place(caller)).call
-        # Most frames are PyTorch's own, and they are passed only once.
-        outside: FrameType | None = caller
-        owners = recorder.sites.code
-        while outside is not None and owners[outside.f_code.co_filename] == LIBRARY:
-            outside = outside.f_back
-        frame = outside
-        while frame is not None and owners[frame.f_code.co_filename] != USER:
-            frame = frame.f_back
-        frame = frame or caller
-        place = self._places.get((id(frame.f_code), frame.f_lasti)) or self._place(frame)
-        runs, has_grad = place.runs, is_grad_enabled()
-        if not runs[has_grad] and owners[frame.f_code.co_filename] == USER:
+        places = recorder.sites.places
+        place, route = places.of(caller), places.route_to(caller)
+        call, runs, has_grad = place.call, (route.own or place).runs, is_grad_enabled()
+        if not runs[has_grad] and route.own:
             recorder.record_in_detail()
         runs[has_grad] += 1
         if kind == BACKWARD:
@@ -156,8 +138,8 @@ class Tracer(TorchFunctionMode):
             raise
         if kind == SETTING:
             return result
-        is_quick = not recorder.is_detailed
-        if first == next_sequence_number() and not written:
+        is_quick, last = not recorder.is_detailed, next_sequence_number()
+        if first == last and not written:
             recorder.graphless_calls += 1
             # A long rollout or evaluation repeats what its first turns have shown.
             if recorder.graphless_calls > LONG_STRETCH and runs[has_grad] > WARM_LINE:
@@ -166,7 +148,7 @@ class Tracer(TorchFunctionMode):
                 is_quick = True
         if is_quick and first == recorder.sequence_nr and self._is_only_mode:
             try:
-                if self._calls.quick_call(outside, operation, args, result, written, first):
+                if self._calls.quick_call(route, operation, args, result, written, first, last):
                     return result
             except Exception:  # The full way, below, meets the same fault and reports it.
                 pass
@@ -174,16 +156,6 @@ class Tracer(TorchFunctionMode):
             self._calls.call, caller, operation, args, kwargs, result, written, first, before
         )
         return result
-
-    def _place(self, frame: FrameType) -> _Place:
-        code = frame.f_code
-        line = code.co_filename, frame.f_lineno
-        if line not in self._lines:
-            self._lines[line] = _Place(caller_like(frame), [0, 0], code)
-        if len(self._places) > 50_000:
-            self._places.clear()
-        place = self._places[id(code), frame.f_lasti] = self._lines[line]._replace(code=code)
-        return place
 
     def _learn(self, func: Any) -> Operation:
         if len(self._operations) > 4096:

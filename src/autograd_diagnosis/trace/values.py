@@ -1,18 +1,16 @@
 """Measures tensors as they are made, and passes on the readings that have NaN or inf.
 
 Only operations that may be undefined are measured, with their nodes' gradients, the loss and the
-updated weights. On the CPU a finite result costs one sum. On an accelerator the readings stay on
-the device, and are fetched together, so that the program waits for it once in a step.
+updated weights. On the CPU a finite result costs one sum. On an accelerator the readings are
+deferred.
 """
 
 import cmath
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -22,11 +20,11 @@ from torch.nn import Parameter
 from autograd_diagnosis.graph import internals
 from autograd_diagnosis.graph.internals import Node
 from autograd_diagnosis.trace.context import inputs_of, kind_of
+from autograd_diagnosis.trace.deferred import Deferred, fetch
 from autograd_diagnosis.trace.history import History
-from autograd_diagnosis.trace.operations import may_be_undefined, tensors_in
+from autograd_diagnosis.trace.operations import has_finite_slope, may_be_undefined, tensors_in
 from autograd_diagnosis.trace.sites import Site
 
-_MOST_WAITING = 20_000
 _HOOKED = "autograd_clinic.hooked"
 
 Bounds = tuple[Tensor, Tensor] | None
@@ -92,34 +90,17 @@ class Reading:
         return severity(self.outputs) > allowed.get(self.stage, severity(self.inputs))
 
 
-class _Waiting(NamedTuple):
-    """A reading whose numbers are still tensors: its inputs, its outputs and what was saved."""
-
-    reading: Reading
-    groups: list[list[Bounds]]
-    is_on_cpu: bool
-
-
 class ValueProbe:
     def __init__(self, history: History) -> None:
-        self._history = history
-        # Hooks add to this from the thread that runs backward.
-        self._waiting: deque[_Waiting] = deque()
-        self._later: list[tuple[Tensor, Callable[[list[float]], None]]] = []
-        self._devices: set[torch.device] = set()
-        self._waited_at = -1, 0
-
-    @property
-    def has_readings(self) -> bool:
-        return bool(self._waiting or self._later)
+        self._history, self._deferred = history, Deferred(history)
+        self._worse: list[Reading] = []
 
     def later(self, numbers: Tensor, use: Callable[[list[float]], None]) -> None:
         """Passes on the values of a vector: at once from the CPU, or else after the next wait."""
         if is_on_cpu(numbers.device):
             use(numbers.tolist())
         else:
-            self._devices.add(numbers.device)
-            self._later.append((numbers, use))
+            self._deferred.add([numbers], use, is_on_cpu=False)
 
     def see_operation(
         self, name: str, site: Site, inputs: Any, outputs: list[Tensor], nodes: range
@@ -129,8 +110,7 @@ class ValueProbe:
             reading = self._reading(Stage.FORWARD, name, site, outputs, nodes)
             self._add(reading, inputs, outputs)
         waiting = [tensor.grad_fn for tensor in outputs if tensor.grad_fn] if nodes else []
-        # The slope of these is finite wherever their value is.
-        if any(word in name for word in ("softm", "attention", "entropy", "mean")):
+        if has_finite_slope(name):
             return
         seen = set(waiting)
         while waiting:
@@ -171,27 +151,11 @@ class ValueProbe:
         reading = self._reading(Stage.UPDATE, name, site, measured)
         self._add(reading, _bounds_of_many(list(gradients)), _bounds_of_many(measured))
 
-    def take(self, may_wait: bool = False, must_wait: bool = False) -> Iterator[Reading]:
-        """The readings with a new NaN or inf, in order. Waits at most once between two updates."""
-        now = updates, clears = self._history.updates, self._history.clears
-        # Steps that are skipped make no update, and show only in how often gradients are cleared.
-        if may_wait and (updates != self._waited_at[0] or clears >= self._waited_at[1] + 8):
-            self._waited_at, must_wait = now, True
-        must_wait |= len(self._waiting) + len(self._later) > _MOST_WAITING
-        must_wait = must_wait and not any(map(internals.is_capturing, self._devices))
-        taken = []
-        while self._waiting and (must_wait or self._waiting[0].is_on_cpu):
-            taken.append(self._waiting.popleft())
-        groups = [group for waiting in taken for group in waiting.groups]
-        later, self._later = (self._later, []) if must_wait else ([], self._later)
-        fetched = fetch([*(numbers for numbers, _ in later), *_ends(groups)])
-        for (_, use), numbers in zip(later, fetched, strict=False):
-            use(numbers)
-        ranges = iter(_ranges(groups, fetched[len(later) :]))
-        for reading, _, _ in taken:
-            reading.inputs, reading.outputs, reading.saved = islice(ranges, 3)
-            if reading.is_worse:
-                yield reading
+    def take(self, may_wait: bool = False, must_wait: bool = False) -> list[Reading]:
+        """The readings with a new NaN or inf, in order."""
+        self._deferred.flush(may_wait, must_wait)
+        worse, self._worse = self._worse, []
+        return worse
 
     def _see_gradients(self, name: str, site: Site | None, outputs: Any, inputs: Any) -> None:
         try:
@@ -223,9 +187,15 @@ class ValueProbe:
 
     def _add(self, reading: Reading, inputs: Any, outputs: Any, saved: Iterable[Any] = ()) -> None:
         groups = [[bounds(value) for value in group] for group in (inputs, outputs, saved)]
-        devices = {ends[0].device for group in groups for ends in group if ends}
-        self._devices |= devices
-        self._waiting.append(_Waiting(reading, groups, all(map(is_on_cpu, devices))))
+        ends = [end for group in groups for end in _ends(group)]
+
+        def fill_in(fetched: list[float]) -> None:
+            numbers = iter(fetched)
+            reading.inputs, reading.outputs, reading.saved = (_ranges(g, numbers) for g in groups)
+            if reading.is_worse:
+                self._worse.append(reading)
+
+        self._deferred.add(ends, fill_in, all(is_on_cpu(end.device) for end in ends))
 
 
 def is_on_cpu(device: torch.device) -> bool:
@@ -285,38 +255,20 @@ def _bounds_of_many(tensors: list[Tensor]) -> list[Bounds]:
 
 def ranges_of(tensors: list[Any]) -> list[Range]:
     """Waits for the device."""
-    groups = [[bounds(tensor) for tensor in tensors]]
-    return _ranges(groups, fetch(_ends(groups)))[0]
+    group = [bounds(tensor) for tensor in tensors]
+    return _ranges(group, (number for (number,) in fetch(_ends(group))))
 
 
-def _ends(groups: list[list[Bounds]]) -> list[Tensor]:
-    return [end for group in groups for ends in group for end in ends or ()]
+def _ends(group: list[Bounds]) -> list[Tensor]:
+    return [end for ends in group for end in ends or ()]
 
 
-def _ranges(groups: list[list[Bounds]], fetched: list[list[float]]) -> list[list[Range]]:
-    numbers = (number for (number,) in fetched)
-    return [
-        [Range(next(numbers), next(numbers)) if ends else Range(None, None) for ends in group]
-        for group in groups
-    ]
+def _ranges(group: list[Bounds], numbers: Iterator[float]) -> list[Range]:
+    return [Range(next(numbers), next(numbers)) if ends else Range(None, None) for ends in group]
 
 
 def severity(ranges: Iterable[Range]) -> Severity:
     return max((values.severity for values in ranges), default=Severity.FINITE)
-
-
-def fetch(tensors: list[Tensor]) -> list[list[float]]:
-    """The values of scalars and vectors, with one copy from each device."""
-    groups: dict[torch.device, dict[torch.dtype, list[Tensor]]] = {}
-    for tensor in tensors:
-        groups.setdefault(tensor.device, {}).setdefault(tensor.dtype, []).append(tensor)
-    values: dict[int, list[float]] = {}
-    for by_type in groups.values():
-        widest = torch.float64 if torch.float64 in by_type else torch.float32
-        numbers = iter(torch.cat([torch.hstack(s).to(widest) for s in by_type.values()]).tolist())
-        for some in by_type.values():
-            values.update((id(tensor), list(islice(numbers, tensor.numel()))) for tensor in some)
-    return [values[id(tensor)] for tensor in tensors]
 
 
 def _is_float8(tensor: Tensor) -> bool:
