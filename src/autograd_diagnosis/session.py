@@ -19,10 +19,7 @@ from autograd_diagnosis.report import Finding, GradientTable, Line, Report
 from autograd_diagnosis.report.report import CAUGHT_ERROR
 from autograd_diagnosis.trace import events, tracebacks, tracer
 from autograd_diagnosis.trace.context import GraphContext
-from autograd_diagnosis.trace.user_code import name_source
 from autograd_diagnosis.versions import is_tested
-
-__all__ = ["Run", "Session", "diagnose", "name_source", "paused"]
 
 _STILL_WATCHING = "Still watching."
 

@@ -66,9 +66,7 @@ def resume(folder: str, command: list[str]) -> int:
 class _Command:
     def __init__(self, program: Program, job: Job) -> None:
         self._program, self._job = program, job
-        self._watch = Watch(
-            job, vars(program.main), program.sources, self._after_step, job.settings.rank
-        )
+        self._watch = Watch(job, vars(program.main), self._after_step, job.settings.rank)
         program.explain = self._watch.explain
         self._say = self._watch.terminal.print
         self._sigterm = stopping.SigtermHandler(self._on_sigterm)

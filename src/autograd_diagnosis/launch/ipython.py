@@ -28,8 +28,6 @@ class _Extension:
         self._remarks_shown: set[str] = set()
         self._runs: list[Run] = []
         self._show_traceback = shell.showtraceback
-
-    def load(self) -> None:
         self._shell.events.register("pre_run_cell", self._before_cell)
         self._shell.events.register("post_run_cell", self._after_cell)
         self._shell.showtraceback = self._show_own_traceback
@@ -80,7 +78,6 @@ def load_ipython_extension(shell: Any) -> None:
     if id(shell) not in _loaded:
         show_make_dot_without_dot(shell)
         _loaded[id(shell)] = _Extension(shell)
-        _loaded[id(shell)].load()
 
 
 def unload_ipython_extension(shell: Any) -> None:

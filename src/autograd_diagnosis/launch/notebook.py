@@ -35,21 +35,23 @@ class Notebook(Program):
     def __init__(self, command: list[str]) -> None:
         super().__init__(command)
         self._file = os.path.abspath(command[0])
+        self._cells: dict[str, str] = {}  # by the file name that their code carries
         self._may_fail: set[str] = set()
         self._for_ipython: list[str] = []
         # Numbered as Restart and Run All numbers them.
         for number, (source, tags) in enumerate(_code_cells(command[0]), start=1):
             name = f"{self._file}, Cell In[{number}]"
-            self.sources[name] = _without_needless_magics(source)
+            self._set_cell(name, _without_needless_magics(source))
             if "raises-exception" in tags:
                 self._may_fail.add(name)
-            if _needs_ipython(self.sources[name]):
+            if _needs_ipython(self._cells[name]):
                 self._for_ipython.append(name)
                 if find_spec("IPython") is None:
                     raise Refusal(
                         f"Cell In[{number}] of {command[0]} has a magic or a shell command, which "
                         "needs IPython. Install it with: pip install ipython"
                     )
+        self.files = tuple(self._cells)
 
     def run(self) -> None:
         folder = os.path.dirname(self._file)
@@ -58,12 +60,12 @@ class Notebook(Program):
         vars(builtins).setdefault("display", _display)
         if self._for_ipython:
             translate = _start_ipython(self.main)
-            self.sources.update({name: translate(self.sources[name]) for name in self._for_ipython})
+            for name in self._for_ipython:
+                self._set_cell(name, translate(self._cells[name]))
         self._become_main(list(self.command), folder)
 
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        for name, source in self.sources.items():
-            linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+        for name, source in self._cells.items():
             try:
                 code = compile(source, name, "exec", flags, dont_inherit=True)
                 flags |= code.co_flags & __future__.annotations.compiler_flag
@@ -79,6 +81,11 @@ class Notebook(Program):
     def show_error(self, error: BaseException) -> None:
         # Before Python 3.13, `sys.excepthook` shows only lines that it can read from a file.
         traceback.print_exception(error)
+
+    def _set_cell(self, name: str, source: str) -> None:
+        """Tracebacks and reports quote a cell from `linecache`."""
+        self._cells[name] = source
+        linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
 
     def _execute(self, code: CodeType) -> None:
         result = eval(code, vars(self.main))

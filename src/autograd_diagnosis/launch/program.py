@@ -31,8 +31,6 @@ class Program:
         self.command = command
         self.main = ModuleType("__main__")
         vars(self.main).update(__builtins__=builtins, __annotations__={})
-        # Source that is in no file, by the file name that its code carries.
-        self.sources: dict[str, str] = {}
         # Explains an error that the program is allowed to have. Returns the text to show, if any.
         self.explain: Callable[[Exception], str | None] = lambda error: None
 

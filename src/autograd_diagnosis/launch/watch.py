@@ -6,7 +6,7 @@ import sys
 import textwrap
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -30,13 +30,12 @@ class Watch:
         self,
         job: Job,
         namespace: dict[str, Any] | None = None,
-        sources: Mapping[str, str] | None = None,
         on_step: Callable[[int], None] | None = None,
         rank: int | None = None,
     ) -> None:
         self.job, self.namespace, self.rank = job, namespace, rank
         self.terminal = Terminal()
-        self._sources, self._on_step = sources or {}, on_step
+        self._on_step = on_step
         self._thread = threading.get_ident()
         self._run: Run | None = None
         self._name = ""
@@ -55,12 +54,10 @@ class Watch:
                 from autograd_diagnosis import session
         except Exception as error:  # It would come out of the program's own `import torch`.
             return self._give_up(f"the diagnosis doesn't load with this PyTorch ({error!r})")
-        for name, text in self._sources.items():
-            session.name_source(name, name, text)
         self._run = session.Run(
             namespace=self.namespace,
-            packages=tuple(self.job.settings.packages),
-            files=(*self.job.settings.files, *self._sources),
+            packages=self.job.settings.packages,
+            files=self.job.settings.files,
             on_finding=self._found,
             on_step=self._stepped,
         )

@@ -131,13 +131,5 @@ class UserCode(dict[str, int]):
     def _source(self, path: str, spec: object) -> SourceFile:
         if (path, id(spec)) not in self._sources:
             linecache.checkcache(path)
-            lines = tuple(linecache.getlines(path))
-            entry: Any = linecache.cache.get(path, ())
-            name = entry[3] if len(entry) == 4 and entry[1] is None else path
-            self._sources[path, id(spec)] = SourceFile(name, lines), spec
+            self._sources[path, id(spec)] = SourceFile(path, tuple(linecache.getlines(path))), spec
         return self._sources[path, id(spec)][0]
-
-
-def name_source(path: str, name: str, text: str) -> None:
-    """Has reports quote `text` under `name`, for code that was compiled with this `path`."""
-    linecache.cache[path] = len(text), None, text.splitlines(keepends=True), name
