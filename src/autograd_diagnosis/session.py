@@ -19,10 +19,7 @@ from autograd_diagnosis.report import Finding, GradientTable, Line, Report
 from autograd_diagnosis.report.report import CAUGHT_ERROR, UNTESTED
 from autograd_diagnosis.trace import events, tracebacks, tracer
 from autograd_diagnosis.trace.context import GraphContext
-from autograd_diagnosis.trace.user_code import name_source
 from autograd_diagnosis.versions import is_tested
-
-__all__ = ["Run", "Session", "diagnose", "name_source", "paused"]
 
 _STILL_WATCHING = "Still watching."
 
@@ -43,6 +40,8 @@ class Session:
             _thread.session = self
             self.recorder.start_run()
             self.tracer.start()
+        # Other files may now be the user's, and a reloaded module has other text on its lines.
+        self.recorder.sites.places.forget_routes()
         self._listen([*self.watches, watch])
         self.analyses.log.start_run()
         self.recorder.record_in_detail()
