@@ -66,6 +66,7 @@ class Cut:
     is_for_saving: bool = False  # `state_dict` made it.
     is_transformed: bool = False  # More than sums and factors came between it and a graph.
     is_weighted: bool = False  # A single number from it was multiplied by a constant.
+    looks_measured: bool = False  # The number that we suppose it gave was new in each step.
     made_at: set[Site] = field(default_factory=set)  # The last lines of the graph that it drops.
     # The numbers of the latest nodes that the dropped values were sums of.
     linear_inputs: deque[int] = field(default_factory=lambda: deque(maxlen=256))

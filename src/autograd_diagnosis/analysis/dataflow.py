@@ -75,10 +75,11 @@ class DataFlow(events.Listener):
                 not base.requires_grad
             )  # A view made under `no_grad` only says that it does.
         if memory is None or not memory.tensors:
-            comes_back = (
-                self._escapes.left and is_leaf and not isinstance(tensor, torch.nn.Parameter)
+            # No mode sees `from_numpy` or `FloatTensor` make a tensor.
+            is_new = self._escapes.left and is_leaf and not isinstance(tensor, torch.nn.Parameter)
+            known = Lineage(
+                0, self._handed_back(site, tensor, Role.NOT_YET, True) if is_new else {}
             )
-            known = Lineage(0, self._returned(site, (), True) if comes_back else {})
         else:
             known = memory.tensors.get(id(tensor)) or next(reversed(memory.tensors.values()))
         weights, cuts = known.weights, known.cuts
@@ -101,7 +102,7 @@ class DataFlow(events.Listener):
         return Lineage(weights if in_function else 0, cuts, False, known.site)
 
     def on_step_ended(self, event: events.StepEnded) -> None:
-        self._escapes.left.clear()
+        self._escapes.end_step()
 
     def on_requires_grad_changing(self, event: events.RequiresGradChanging) -> None:
         if not event.value:
@@ -141,6 +142,7 @@ class DataFlow(events.Listener):
             weights |= lineage.weights
             of_leaves &= not lineage.has_graph
             has_cuts |= bool(lineage.cuts)
+        self._escapes.layers += any(one.weights and not one.has_graph for one in lineages)
         cuts = self._merge(event, inputs, lineages) if has_cuts else {}
         if name in escapes.OPERATIONS:
             cuts = {self._as_number(cut, role): role for cut, role in cuts.items()}
@@ -148,18 +150,10 @@ class DataFlow(events.Listener):
                 cut = self._cut(site, CutKind.NUMBER, weights, of_leaves, inputs=inputs)
                 cuts = {cut: Role.NOT_YET} | cuts
             if cuts:
-                self._escapes.leave(site, cuts, event.result)
+                self._escapes.leave(site, cuts, event.result, inputs[0].numel())
             return
-        numbers = [value for value in event.args if _is_number(value)]
-        if self._escapes.left and outputs and (numbers or not inputs):
-            role = _role(name, outputs[0]) if weights else Role.NOT_YET
-            returned: dict[Cut, Role]
-            if role is Role.TERM and numbers and isinstance(numbers[0], Real):
-                returned = dict.fromkeys(self._escapes.behind_added(site, float(numbers[0])), role)
-            else:
-                role = Role.TARGET if role >= Role.OFFSET else role
-                returned = self._returned(site, event.args, name in _COPYING, role)
-            cuts = returned | cuts
+        if self._escapes.left and outputs:
+            cuts = self._among_arguments(event, bool(weights), bool(inputs)) | cuts
         if name in ("detach", "sign"):
             # A gradient that is detached, or only gives a direction, is not meant to have a graph.
             cuts = {cut: role for cut, role in cuts.items() if cut.kind is not CutKind.GRADIENT}
@@ -218,14 +212,36 @@ class DataFlow(events.Listener):
                 merged[cut] = max(roles - {Role.NOT_YET, Role.OFFSET, Role.TERM} or roles)
         return merged
 
-    def _returned(
-        self, site: Site, args: Any, is_new: bool, role: Role = Role.NOT_YET
+    def _among_arguments(
+        self, event: events.Computed, has_weights: bool, has_tensors: bool
     ) -> dict[Cut, Role]:
-        found, maybe = self._escapes.behind(site, args, is_new)
-        guesses = [self._cut(c.site, c.kind, c.weights, c.of_leaves, True) for c in maybe]
-        for guess, cut in zip(guesses, maybe, strict=True):
-            guess.switch = cut.switch
-        return dict.fromkeys(found, role) | dict.fromkeys(guesses, Role.NOT_YET)
+        """The cuts behind a number or an array that an operation is given."""
+        site, output, frame = event.site, event.outputs[0], event.frame
+        if event.name in _COPYING and not has_tensors:
+            given = event.args[0] if event.args and _is_number(event.args[0]) else output
+            return self._handed_back(site, given, Role.NOT_YET, True)
+        given = next(filter(_is_number, event.args), None)
+        if given is None or not frame or any(given is typed for typed in frame.f_code.co_consts):
+            return {}
+        role = _role(event.name, output) if has_weights else Role.NOT_YET
+        return self._handed_back(site, given, role, False)
+
+    def _handed_back(self, site: Site, given: Any, role: Role, is_new: bool) -> dict[Cut, Role]:
+        """`given` is a number, an array, or a new tensor that was made of those."""
+        items, size = ([float(given)], 1) if isinstance(given, Real) else _contents(given)
+        if size == 1 and items:
+            found, looks_measured = self._escapes.behind_number(site, items[0], role is Role.TERM)
+        else:
+            found = self._escapes.behind_array(site, size, items) if size > 1 else []
+            looks_measured = False
+        if found or (role is Role.TERM and not looks_measured):
+            return dict.fromkeys(found, Role.TARGET if role is Role.OFFSET else role)
+        guesses: dict[Cut, Role] = {}
+        for cut in self._escapes.guesses(with_logs=is_new):
+            guess = self._cut(cut.site, cut.kind, cut.weights, cut.of_leaves, guessed=True)
+            guess.switch, guess.looks_measured = cut.switch, looks_measured
+            guesses[guess] = role if role is Role.TERM else Role.NOT_YET
+        return guesses
 
     def _as_number(self, cut: Cut, role: Role) -> Cut:
         """For `x.detach().item()` and `x.detach().numpy()`, where the `detach` is only a means."""
@@ -298,6 +314,16 @@ def _is_under(frame: Any, function: str) -> bool:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, float) or type(value).__module__ == "numpy"
+
+
+def _contents(given: Any) -> tuple[list[Any], int]:
+    """The items of a tensor or an array, if reading them costs nothing, and their number."""
+    if not isinstance(given, Tensor):
+        return [], given.size if type(given).__name__ == "ndarray" else 0
+    size = 0 if given.is_nested else given.numel()
+    is_plain = type(given) is Tensor and given.is_cpu and given.is_floating_point()
+    is_readable = is_plain and 0 < size <= 16 and internals.storage_of(given) is not None
+    return given.detach().flatten().tolist() if is_readable else [], size
 
 
 def _is_one_number(tensor: Tensor) -> bool:

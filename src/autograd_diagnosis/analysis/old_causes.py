@@ -1,6 +1,6 @@
 """Why a program uses an old graph: as state, as a cache, in a total, or for a second loss."""
 
-from autograd_diagnosis.analysis import loops, source
+from autograd_diagnosis.analysis import holders
 from autograd_diagnosis.analysis.holders import Holder
 from autograd_diagnosis.graph import internals
 from autograd_diagnosis.graph.internals import Node, sequence_number
@@ -33,7 +33,8 @@ def find_cause(
     new = [node for node in context.nodes if sequence_number(node) >= split]
     heads = {internals.storage_key(w) for node in new for w in leaves(inputs_of(node))}
     if not looped and not _is_next_step(context, reused_node, earlier, updated):
-        if is_total and heads and use and source.updates_itself(use[-1]):
+        # A total's variable has gone on to the new sum.
+        if is_total and heads and all(h.node != reused_node for h in holders.search(context)):
             return Cause.ACCUMULATED_LOSS
         if not (remade and holder and holder.is_attribute):
             return Cause.SHARED_GRAPH
@@ -47,15 +48,38 @@ def find_cause(
         return Cause.ACCUMULATED_LOSS if is_total else Cause.CARRIED_STATE
     if earlier.passed is not None and number not in earlier.passed:
         return Cause.SHARED_GRAPH
-    around = list(loops.between(context.made_by(reused_node), now))
-    if around and loops.iterates_over_optimizers(around[-1], now):
+    if _picks_one_loss(reused_node, new):
         return Cause.SHARED_GRAPH
-    if around and all(map(is_gathering, new)) and loops.picks_the_loss(around[-1], now):
-        return Cause.SHARED_GRAPH
-    repeats = reused_node not in context.roots and any(
-        loops.repeats_steps(loop, now) for loop in around
-    )
-    return Cause.COMPUTED_ONCE if updated or repeats else Cause.SHARED_GRAPH
+    is_step_open = _awaits_update(context, earlier, split)
+    if updated:
+        # With weights still waiting and no new layer, the loop goes through optimizers.
+        return Cause.SHARED_GRAPH if is_step_open and not heads else Cause.COMPUTED_ONCE
+    # Before any update, only where the tensor is kept, and what it is, show that it is to last.
+    on_a_model = holder and any(map(holders.is_module, holder.objects))
+    is_a_weight = all(_rescales(node) for node in context.nodes if sequence_number(node) < split)
+    lasts = reused_node not in context.roots and (on_a_model or is_a_weight or not is_step_open)
+    return Cause.COMPUTED_ONCE if lasts else Cause.SHARED_GRAPH
+
+
+def _picks_one_loss(reused_node: Node, new: list[Node]) -> bool:
+    """Whether each backward starts from one item of the old tensor, as for a Jacobian."""
+    picks = any(kind_of(node) in ("Select", "Slice", "Unbind") for node in (reused_node, *new))
+    return picks and all(map(is_gathering, new))
+
+
+def _awaits_update(context: GraphContext, earlier: Backward, split: int) -> bool:
+    """Whether the old graph has a weight that is to learn, and has not been updated since."""
+    old_nodes = (node for node in context.nodes if sequence_number(node) < split)
+    old = [weight for node in old_nodes for weight in leaves(inputs_of(node))]
+    optimized = {id(h.value) for h in holders.search(context) if holders.is_in_optimizer(h)}
+    if not optimized.isdisjoint(map(id, context.weights)):
+        old = [weight for weight in old if id(weight) in optimized]
+    storages = set(map(internals.storage_key, old))
+    return not all(context.history.updated_after(earlier, {storage}) for storage in storages)
+
+
+def _rescales(node: Node) -> bool:
+    return kind_of(node) in ("Mul", "Div", "ToCopy") and len(inputs_of(node)) == 1
 
 
 def is_cached(context: GraphContext, reused_node: Node, use: Stack) -> bool:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from autograd_diagnosis.analysis.analyses import Analyses
 from autograd_diagnosis.analysis.cells import line_of
 from autograd_diagnosis.analysis.weights import Optimizer, Weight
@@ -169,4 +171,7 @@ def model_name(weights: Sequence[str], unknown: str = "model") -> str:
 
 
 def is_about_none(error: BaseException) -> bool:
+    """Whether None was used where a tensor could have been."""
+    if isinstance(error, AttributeError) and not hasattr(Tensor, error.name or "data"):
+        return False
     return isinstance(error, AttributeError | TypeError) and "NoneType" in str(error)

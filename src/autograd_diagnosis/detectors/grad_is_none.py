@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from autograd_diagnosis import thresholds
-from autograd_diagnosis.analysis import cuts, escapes, holders
+from autograd_diagnosis.analysis import cuts, holders
 from autograd_diagnosis.analysis.cuts import Cut, CutKind
 from autograd_diagnosis.analysis.weight_log import making_line
 from autograd_diagnosis.analysis.weights import Action, Weight
@@ -57,6 +57,7 @@ class _Read(NamedTuple):
 class GradIsNoneDetector(Detector):
     def set_up(self) -> None:
         self._latest: _Read | None = None
+        self._backwards_before_read = 0
         self._cut_inputs: dict[tuple[Cut, Site], set[int]] = {}  # the steps in which it was so
         self._answered: Counter[Site] = Counter()
 
@@ -71,6 +72,7 @@ class GradIsNoneDetector(Detector):
         weight = self.log.of(tensor)
         weight_is_input = not weight.is_parameter and not weight.optimizers
         self._latest = _Read(weight, id(tensor), site)
+        self._backwards_before_read = context.history.backward_calls
         if weight_is_input and tensor.requires_grad and (cut := self._cut_before(weight)):
             steps = self._cut_inputs.setdefault((cut, site), set())
             steps.update([context.history.step.index] if len(steps) < thresholds.REPEATS else ())
@@ -79,13 +81,7 @@ class GradIsNoneDetector(Detector):
         if not self._latest or not is_about_none(event.error):
             return None
         (weight, key, site), context = self._latest, event.context
-        running = [*map(context.code.call_of, context.frames[:-1]), *filter(None, [event.line])]
-        if not any(
-            escapes.flows(site.stack, (*site.stack[:depth], now))
-            for depth, then in enumerate(site.stack)
-            for now in running
-            if (now.file, now.function) == (then.file, then.function)
-        ):
+        if context.history.backward_calls != self._backwards_before_read:
             return None
         held = next((h.value for h in holders.search(context) if id(h.value) == key), None)
         holder = None if held is None else holders.holder_of(context, held)

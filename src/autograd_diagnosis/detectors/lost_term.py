@@ -24,6 +24,10 @@ ONLY_SHIFTS = (
     "{place} {how}, and the result is only added to the loss or subtracted from it. So that part "
     "gives no gradient to {names}. That is right for a baseline."
 )
+MAY_BE_LOST = (
+    "{place} {how}, and a number that changes in each step is added to the loss. If it is computed "
+    "from those, that term gives no gradient to {names}."
+)
 NO_CREATE_GRAPH = (
     "{place} takes a gradient without `create_graph=True`, and the loss is computed from it. So "
     "that part gives no gradient to {names}. That is right for a first-order method."
@@ -40,7 +44,8 @@ class LostTermDetector(CutDetector):
 
     def conclude(self, end: RunEnded) -> Iterator[Finding | str]:
         losses = [loss for loss in self.losses.losses.values() if loss.last_called > self.started]
-        parts = [(cut, loss) for loss in losses for cut in loss.cuts if not cut.guessed]
+        parts = [(cut, loss) for loss in losses for cut in loss.cuts]
+        parts = [(cut, loss) for cut, loss in parts if cut.looks_measured or not cut.guessed]
         has_finding = any(found.cause == Cause.CUT_GRAPH for found in end.findings)
         blamed = {found.culprit.place for found in end.findings if found.culprit}
         for cut, loss in sorted(parts, key=lambda part: cuts.suspicion(part[0])):
@@ -77,6 +82,8 @@ class LostTermDetector(CutDetector):
 
     def _consequence(self, cut: Cut, loss: Loss) -> str | None:
         role, weights = loss.cuts[cut], cut.weights
+        if cut.guessed:
+            return None
         if loss.is_leaf:
             # That is right when another backward takes its gradient further.
             for other in self.losses.losses.values():
@@ -95,6 +102,8 @@ class LostTermDetector(CutDetector):
     def _remark(self, cut: Cut, loss: Loss) -> str | None:
         if not cut.weights & self._learning(loss) or not loss.accumulates:
             return None
+        if cut.guessed:
+            return MAY_BE_LOST if loss.cuts[cut] is Role.TERM else None
         taken = self.losses.losses.get(cut.site)
         if cut.kind is CutKind.GRADIENT and taken and loss.cuts[cut] is not Role.INPUT:
             # Gradients from before training, such as a Fisher matrix, are data.
