@@ -1,9 +1,14 @@
 """A cut in the gradient path: its kind, its line, and the part that its values play in a loss."""
 
+import inspect
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
+from types import CodeType
+from typing import Any
+
+import torch
 
 from autograd_diagnosis.analysis import source
 from autograd_diagnosis.graph.internals import Node
@@ -11,7 +16,7 @@ from autograd_diagnosis.trace.context import inputs_of, kind_of
 from autograd_diagnosis.trace.sites import Site, innermost
 from autograd_diagnosis.trace.user_code import Call
 
-_WRAPPERS = {"Variable", "Parameter", "Tensor", "FloatTensor"}
+WRAPPERS = {"Variable", "Parameter", "Tensor", "FloatTensor"}
 _LINEAR_NODES = {"Add", "Sub", "Rsub", "Neg", "Mean", "Sum", "View", "Stack", "ToCopy"}
 
 
@@ -59,6 +64,8 @@ class Cut:
     kind: CutKind
     guessed: bool  # The values left PyTorch, and we only suppose that they came back.
     switch: Site | None  # Where recording was last turned off.
+    operation: str = ""  # PyTorch's name for it, if one was seen
+    function: str | None = None  # the Function whose forward it is in
     weights: int = 0  # A bit for each weight behind the values.
     feeds: int = 0  # A bit for each weight that takes them as its input.
     of_leaves: bool = True
@@ -83,11 +90,17 @@ def linear_inputs(start: Iterable[Node]) -> list[Node]:
     return found
 
 
+def function_with(forward: CodeType, kind: Any = torch.autograd.Function) -> str | None:
+    """The name of the custom Function that has this code as its forward."""
+    if getattr(inspect.unwrap(kind.forward), "__code__", None) is forward:
+        return kind.__name__
+    return next(filter(None, (function_with(forward, sub) for sub in kind.__subclasses__())), None)
+
+
 def described_as(cut: Cut) -> CutKind:
     """The cut's kind, or the narrower one that its line shows."""
-    stack, line = cut.site.stack, cut.site.line
-    is_direct = cut.site.function_depth is None and line and line.function == "forward"
-    if line and is_direct and len(stack) > 1 and source.is_in_function_class(line):
+    line = cut.site.line
+    if cut.function and cut.site.function_depth is None and len(cut.site.stack) > 1:
         return CutKind.FORWARD_CALLED
     if cut.kind is CutKind.FUNCTION and cut.site.in_own_function:
         return CutKind.OWN_FUNCTION
@@ -120,7 +133,7 @@ def line_of(cut: Cut) -> Call | None:
         for call in reversed(stack):
             for node in source.scope(call):
                 is_later = not hasattr(node, "body") and (node.end_lineno or 0) >= call.line
-                if is_later and source.names(node) & _WRAPPERS:
+                if is_later and source.names(node) & WRAPPERS:
                     return call._replace(line=node.lineno)
         return source.receiving_call(stack)
     return innermost(stack)

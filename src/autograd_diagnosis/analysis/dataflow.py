@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from autograd_diagnosis.analysis import escapes, functions
-from autograd_diagnosis.analysis.cuts import Cut, CutKind, Role, linear_inputs
+from autograd_diagnosis.analysis.cuts import Cut, CutKind, Role, function_with, linear_inputs
 from autograd_diagnosis.graph import internals
 from autograd_diagnosis.trace import events
 from autograd_diagnosis.trace.context import inputs_of
@@ -147,7 +147,7 @@ class DataFlow(events.Listener):
         if name in escapes.OPERATIONS:
             cuts = {self._as_number(cut, role): role for cut, role in cuts.items()}
             if weights:
-                cut = self._cut(site, CutKind.NUMBER, weights, of_leaves, inputs=inputs)
+                cut = self._cut_by(event, CutKind.NUMBER, weights, of_leaves)
                 cuts = {cut: Role.NOT_YET} | cuts
             if cuts:
                 self._escapes.leave(site, cuts, event.result, inputs[0].numel())
@@ -169,7 +169,7 @@ class DataFlow(events.Listener):
             elif internals.storage_key(output) in constants:
                 continue  # `broadcast_tensors` hands a constant back as it was.
             else:
-                cut = self._cut(site, _kind(event, has_graph), weights, of_leaves, inputs=inputs)
+                cut = self._cut_by(event, _kind(event, has_graph), weights, of_leaves)
                 cut.is_for_saving = of_leaves and internals.is_saving(event.frame)
                 lineage = Lineage(0, {cut: Role.NOT_YET} | cuts, has_graph, site)
             self._remember(output, lineage, event.is_write)
@@ -239,7 +239,8 @@ class DataFlow(events.Listener):
         guesses: dict[Cut, Role] = {}
         for cut in self._escapes.guesses(with_logs=is_new):
             guess = self._cut(cut.site, cut.kind, cut.weights, cut.of_leaves, guessed=True)
-            guess.switch, guess.looks_measured = cut.switch, looks_measured
+            guess.switch, guess.operation = cut.switch, cut.operation
+            guess.function, guess.looks_measured = cut.function, looks_measured
             guesses[guess] = role if role is Role.TERM else Role.NOT_YET
         return guesses
 
@@ -250,31 +251,32 @@ class DataFlow(events.Listener):
         number = self._cut(cut.site, CutKind.NUMBER, cut.weights, cut.of_leaves)
         number.made_at, number.linear_inputs = cut.made_at, cut.linear_inputs
         number.is_for_saving, number.is_transformed = cut.is_for_saving, cut.is_transformed
-        number.was_detached = True
+        number.operation, number.function, number.was_detached = cut.operation, cut.function, True
         return number
 
     def _cut(
-        self,
-        site: Site,
-        kind: CutKind,
-        weights: int,
-        of_leaves: bool,
-        guessed: bool = False,
-        inputs: Any = (),
+        self, site: Site, kind: CutKind, weights: int, of_leaves: bool, guessed: bool = False
     ) -> Cut:
         cut = self._cuts.get((site, kind, guessed))
         if cut is None:
             switch = self.history.grad_mode_switch
             cut = self._cuts[site, kind, guessed] = Cut(site, kind, guessed, switch)
-            nodes = [node for node in map(node_of, inputs) if node]
+        cut.weights |= weights
+        cut.of_leaves &= of_leaves
+        return cut
+
+    def _cut_by(self, event: events.Computed, kind: CutKind, weights: int, of_leaves: bool) -> Cut:
+        """A cut by an operation, with what is known of the graph that it drops."""
+        cut = self._cut(event.site, kind, weights, of_leaves)
+        nodes = [node for node in map(node_of, value_inputs(event.name, event.inputs)) if node]
+        cut.linear_inputs += map(internals.sequence_number, linear_inputs(nodes))
+        if not cut.operation:
+            cut.operation = event.name
+            own = self.code.own(self.code.frames_from(event.frame))
+            cut.function = function_with(own[0].f_code) if own else None
             for node in islice(nodes, 256):
                 nodes += inputs_of(node)[-4:]
             cut.made_at.update(origin.site for origin in map(self.history.origin, nodes) if origin)
-        if inputs and not of_leaves:
-            dropped = linear_inputs(filter(None, map(node_of, inputs)))
-            cut.linear_inputs += map(internals.sequence_number, dropped)
-        cut.weights |= weights
-        cut.of_leaves &= of_leaves
         return cut
 
     def _remember(self, tensor: Tensor, lineage: Lineage, is_write: bool = False) -> None:

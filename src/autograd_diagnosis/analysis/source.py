@@ -187,11 +187,6 @@ def assignments(file: SourceFile, wanted: set[str]) -> list[Call]:
     return [Call(file, node.lineno, "") for node in assigning if stored_names(node) & wanted]
 
 
-def is_in_function_class(call: Call) -> bool:
-    classes = (node for node in enclosing(call) if isinstance(node, ast.ClassDef))
-    return any("Function" in names(base) for node in classes for base in node.bases)
-
-
 def receiving_call(stack: Stack) -> Call | None:
     """The innermost line that does more than hand the value back, or else the last to do that."""
     for call in reversed(stack):

@@ -1,6 +1,8 @@
 """Explains "does not require grad and does not have a grad_fn", by finding the cut."""
 
-from autograd_diagnosis.analysis import cuts, source
+from torch.nn import Parameter
+
+from autograd_diagnosis.analysis import cuts, holders, source
 from autograd_diagnosis.analysis.cuts import Cut
 from autograd_diagnosis.analysis.losses import Loss
 from autograd_diagnosis.detectors.base import (
@@ -8,6 +10,7 @@ from autograd_diagnosis.detectors.base import (
     Detector,
     Entry,
     finding,
+    model_name,
     unseen_finding,
 )
 from autograd_diagnosis.detectors.shared.cut import NEVER_RECORDED, cut_finding
@@ -74,4 +77,8 @@ class NoGradFnDetector(Detector):
         best = min(ranks, key=order)
         rivals = {cuts.line_of(cut) for cut in ranks if ranks[cut][:3] <= ranks[best][:3]}
         certain = bool(off) or (len(rivals) == 1 and not best.guessed)
-        return cut_finding(best, Symptom.NO_GRAD_FN, SO_NO_GRAPH, events=events, certain=certain)
+        held = [h.value for h in holders.search(event.context, Parameter)]
+        behind = (weight for weight in held if self.flow.bit(weight) & best.weights)
+        model = model_name(holders.names_of(event.context, behind), "")
+        details = {"events": events, "certain": certain, "model": model}
+        return cut_finding(best, Symptom.NO_GRAD_FN, SO_NO_GRAPH, **details)

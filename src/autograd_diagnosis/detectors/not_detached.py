@@ -22,7 +22,7 @@ KEPT_ON_COPIED = Entry(
 TO_NUMPY = Entry(
     Cause.NOT_DETACHED,
     "This line gives NumPy a tensor that requires grad.",
-    "If it is only for reporting, use `.detach().cpu().numpy()`.",
+    "If it is only for reporting, use `{name}.detach().cpu().numpy()`.",
     "If it leads to a loss, stay with tensors: `detach()` would cut the graph.",
 )
 
@@ -38,7 +38,10 @@ class NotDetachedDetector(Detector):
         if event.message is Message.NUMPY:
             events = {Label.COMPUTED: made[-1] if made else None}
             names = [holder.name] if holder else []
-            return finding(TO_NUMPY, Symptom.NUMPY, event.line, events=events, names=names)
+            name = "".join(names)
+            return finding(
+                TO_NUMPY, Symptom.NUMPY, event.line, events=events, names=names, name=name
+            )
         is_kept = holder is not None and len(holder.path) > 1
         culprit = old_holders.storing_line(made, holder) if made and is_kept else None
         return finding(

@@ -8,7 +8,7 @@ from autograd_diagnosis.detectors.base import (
     finding,
 )
 from autograd_diagnosis.detectors.shared.old_graph import COMPUTED_ONCE
-from autograd_diagnosis.detectors.shared.overwrite import INPLACE_OP
+from autograd_diagnosis.detectors.shared.overwrite import INPLACE_OP, write_finding
 from autograd_diagnosis.graph import internals
 from autograd_diagnosis.graph.internals import Message, ViewMaker
 from autograd_diagnosis.report import Finding
@@ -19,8 +19,8 @@ from autograd_diagnosis.trace.operations import tensors_in
 LEAF_WRITE = Entry(
     Cause.INPLACE_OP,
     "This line writes into a leaf that requires grad, while a graph is being recorded.",
-    "If it updates or initialises the leaf, put it under `torch.no_grad()`.",
-    "If it is part of the forward pass, write into a `.clone()`.",
+    "If it updates or initialises {written}, put it under `torch.no_grad()`.",
+    "If it is part of the forward pass, write into a `.clone()` of {written}.",
     retain_graph=NOT_FREED,
 )
 VIEW_WRITE = INPLACE_OP.with_summary(
@@ -42,13 +42,14 @@ _WHY_PROTECTED = {
 
 class RefusedWriteDetector(Detector):
     def explain(self, event: ErrorRaised) -> Finding | None:
-        if event.message is Message.LEAF_WRITE:
-            return finding(LEAF_WRITE, Symptom.LEAF_INPLACE, event.line)
-        if event.message not in (Message.VIEW_WRITE, Message.VIEW_BASE_WRITTEN):
+        if event.message not in (Message.LEAF_WRITE, Message.VIEW_WRITE, Message.VIEW_BASE_WRITTEN):
             return None
+        tensor = holders.describe(event.context, next(tensors_in(event.args), None))
+        if event.message is Message.LEAF_WRITE:
+            return write_finding(LEAF_WRITE, Symptom.LEAF_INPLACE, event.line, tensor=tensor)
         why = _WHY_PROTECTED[internals.view_maker_in(event.error)]
         if event.message is Message.VIEW_WRITE:
-            return finding(VIEW_WRITE, Symptom.VIEW_INPLACE, event.line, why)
+            return write_finding(VIEW_WRITE, Symptom.VIEW_INPLACE, event.line, why, tensor=tensor)
 
         # PyTorch objects only now, when the view is next used. The write came earlier.
         views = [
@@ -73,12 +74,12 @@ class RefusedWriteDetector(Detector):
                 holder=holder.name,
                 events=events,
             )
-        culprit = written_at or event.line
-        return finding(
+        return write_finding(
             VIEW_WRITE,
             Symptom.VIEW_INPLACE,
-            culprit,
+            written_at or event.line,
             why,
+            tensor=holders.describe(event.context, next(iter(views), None)),
             events=events,
             certain=bool(write),
         )

@@ -7,7 +7,7 @@ from itertools import islice
 
 import torch
 
-from autograd_diagnosis.analysis import functions, holders, pictures, source
+from autograd_diagnosis.analysis import functions, holders, pictures, rewrites, source
 from autograd_diagnosis.detectors.base import (
     NOT_NOTICED,
     NOT_OVERWRITING,
@@ -33,14 +33,15 @@ NUMPY_WRITE = Entry(
     Cause.INPLACE_OP,
     "{node} saved a tensor that shares its memory with a NumPy array, and the array was "
     "overwritten before backward read it.",
-    "Make a copy: `torch.tensor(array)` on the way in, `.numpy().copy()` on the way out.",
+    "Keep {array} apart from the tensor with a copy: `torch.tensor(...)` on the way in, "
+    "`.numpy().copy()` on the way out.",
     retain_graph=NOT_OVERWRITING,
 )
 TENSOR_ON_CONTEXT = Entry(
     Cause.CUSTOM_FUNCTION,
     "{function} keeps a tensor as {holder}, and it was overwritten before backward read it. "
     "PyTorch checks only what `save_for_backward` saved, so the gradient is wrong.",
-    "Save a `.clone()` of it with `ctx.save_for_backward`.",
+    "Save a `.clone()` of it with `ctx.save_for_backward`, in place of {holder}.",
     retain_graph=NOT_OVERWRITING,
 )
 
@@ -171,4 +172,5 @@ def _numpy_write(
         certain=len(writes) == 1,
         picture=pictures.draw(context, {node: pictures.note(pictures.OVERWRITTEN, culprit)}, 0),
         node=type(node).__name__,
+        array=rewrites.written(culprit) or (f"`{arrays[0].name}`" if arrays else "the array"),
     )

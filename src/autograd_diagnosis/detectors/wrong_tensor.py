@@ -1,6 +1,6 @@
 """Explains the errors of a backward that starts from, or asks for, a tensor that doesn't fit."""
 
-from autograd_diagnosis.analysis import cuts, holders
+from autograd_diagnosis.analysis import cuts, holders, quotes
 from autograd_diagnosis.detectors.base import (
     Detector,
     Entry,
@@ -16,20 +16,20 @@ from autograd_diagnosis.trace.operations import node_of, tensors_in
 UNUSED_INPUT = Entry(
     Cause.WRONG_TENSOR,
     "The gradient is asked for {names}, which the output was not computed from.",
-    "Ask for the very tensor that went into the computation, and reshape or slice the gradient "
-    "afterwards.",
+    "In place of {names}, ask for the very tensor that went into the computation, and reshape or "
+    "slice the gradient afterwards.",
     "Pass `allow_unused=True` only for weights that are unused on purpose.",
 )
 INPUT_WITHOUT_GRAD = Entry(
     Cause.WRONG_TENSOR,
     "The gradient is asked for {names}, which does not require grad.",
-    "Call `requires_grad_()` on it before the forward pass.",
+    "Call `requires_grad_()` on {names} before the forward pass.",
     "If it is a frozen weight, leave it out.",
 )
 VECTOR_LOSS = Entry(
     Cause.WRONG_TENSOR,
     "Backward starts from a single number, and this line makes a loss of shape {shape}.",
-    "Reduce it with `.mean()`, or with `.sum()` if you mean the total.",
+    "Reduce {loss} with `.mean()`, or with `.sum()` if you mean the total.",
 )
 SO_NOT_USED = "So the output doesn't depend on {names}."
 
@@ -43,13 +43,13 @@ class WrongTensorDetector(Detector):
         if event.message is Message.VECTOR_LOSS:
             loss = next(loss for loss in call.losses if loss.numel() != 1)
             line = context.line_of(loss.grad_fn) if loss.grad_fn else None
-            shape = tuple(loss.shape)
             return finding(
                 VECTOR_LOSS,
                 Symptom.VECTOR_LOSS,
                 line or event.line,
                 events=events,
-                shape=shape,
+                shape=tuple(loss.shape),
+                loss=quotes.target(line) or "it",
             )
         if event.message is Message.INPUT_WITHOUT_GRAD:
             names = holders.names_of(

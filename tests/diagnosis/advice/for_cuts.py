@@ -39,7 +39,7 @@ TRIALS = [
             "parts = [F.mse_loss(net(a), b) for a, b in zip(x, y)]",
             "update(torch.tensor(parts).mean())",
         ),
-        ("`torch.stack` joins them", {"torch.tensor(": "torch.stack("}),
+        ("Use {`parts`} as computed, with no copy", {"torch.tensor(": "torch.stack("}),
         right=train(),
     ),
     *fault(
@@ -49,14 +49,17 @@ TRIALS = [
             "loss = torch.autograd.Variable(loss, requires_grad=True)",
             "update(loss)",
         ),
-        ("as it is, unwrapped", {"torch.autograd.Variable(loss, requires_grad=True)": "loss"}),
+        (
+            "Use {`loss`} as it is, unwrapped",
+            {"torch.autograd.Variable(loss, requires_grad=True)": "loss"},
+        ),
         right=train(),
     ),
     *fault(
         "a trip through NumPy",
         loop("h = np.abs(net(x).detach().numpy())", "update(F.mse_loss(torch.from_numpy(h), y))"),
         (
-            "Compute the loss from the tensor itself",
+            "Compute the loss from {`net(x)`} itself",
             {"np.abs(net(x).detach().numpy())": "torch.abs(net(x))", "torch.from_numpy(h)": "h"},
         ),
         right=train("F.mse_loss(net(x).relu() + (-net(x)).relu(), y)"),
@@ -65,7 +68,7 @@ TRIALS = [
         "argmax",
         loop("h = net(x)", f"hard = {ONE_HOT}", "update(F.mse_loss(hard, y))"),
         (
-            "`softmax` for `argmax`",
+            "a smooth version of {`hard`}, such as `softmax` for `argmax`",
             {ONE_HOT: "h.softmax(1)"},
             train("F.mse_loss(net(x).exp() / net(x).exp().sum(1, keepdim=True), y)"),
         ),
@@ -94,7 +97,7 @@ TRIALS = [
             "update(F.mse_loss(net(z), y))",
             before=BOTH,
         ),
-        ("Use a distribution's `.rsample()`", {".sample()": ".rsample()"}),
+        ("Draw {`z`} with a distribution's `.rsample()`", {".sample()": ".rsample()"}),
         right=train("F.mse_loss(net(other(x) + torch.randn(8, 4)), y)", before=BOTH),
     ),
     *fault(
@@ -105,20 +108,23 @@ TRIALS = [
             "cost = action * y",
             "update(cost.mean())",
         ),
-        ("train on `log_prob`", {"cost.mean()": "(cost * policy.log_prob(action)).mean()"}),
+        (
+            "train on `log_prob` of {`action`}",
+            {"cost.mean()": "(cost * policy.log_prob(action)).mean()"},
+        ),
         right={"cost.mean()": "-F.binary_cross_entropy_with_logits(net(x), action, cost)"},
     ),
     *fault(
         "a normal sample",
         loop("z = torch.distributions.Normal(net(x), 1.0).sample()", "update(F.mse_loss(z, y))"),
-        ("Use a distribution's `.rsample()`", {".sample()": ".rsample()"}),
+        ("Draw {`z`} with a distribution's `.rsample()`", {".sample()": ".rsample()"}),
         right=train("F.mse_loss(net(x) + torch.randn(8, 4), y)"),
     ),
     *fault(
         "a sample from torch.normal",
         loop("z = torch.normal(net(x), 1.0)", "update(F.mse_loss(z, y))"),
         (
-            "Use a distribution's `.rsample()`",
+            "Draw {`z`} with a distribution's `.rsample()`",
             {"torch.normal(net(x), 1.0)": "torch.distributions.Normal(net(x), 1.0).rsample()"},
         ),
         right=train("F.mse_loss(net(x) + torch.randn(8, 4), y)"),
@@ -131,7 +137,10 @@ TRIALS = [
             "cost = (action - 2.0).square()",
             "update(cost.mean())",
         ),
-        ("train on `log_prob`", {"cost.mean()": "(cost * policy.log_prob(action)).mean()"}),
+        (
+            "train on `log_prob` of {`action`}",
+            {"cost.mean()": "(cost * policy.log_prob(action)).mean()"},
+        ),
         right={"cost.mean()": "-(cost * F.cross_entropy(net(x), action, reduction='none')).mean()"},
     ),
     *fault(
@@ -157,7 +166,7 @@ TRIALS = [
             "(slope,) = torch.autograd.grad(out, x, retain_graph=True)",
             "update(out / 8 + slope.square().sum())",
         ),
-        ("Take it with `torch.autograd.grad(..., create_graph=True)`", {"retain_": "create_"}),
+        ("with `torch.autograd.grad(..., create_graph=True)`", {"retain_": "create_"}),
         right=loop(
             "slope = ((1 - net[:2](x) ** 2) * net[2].weight.sum(0)) @ net[0].weight",
             "update(net(x).sum() / 8 + slope.square().sum())",
@@ -166,12 +175,12 @@ TRIALS = [
     *fault(
         "data between two stages",
         two_stages(".data"),
-        ("itself here, without `.data`", {".data": ""}, BOTH_LEARN),
+        ("Compute {`h`} without `.data`", {".data": ""}, BOTH_LEARN),
     ),
     *fault(
         "a detach between two stages",
         two_stages(".detach()"),
-        ("itself here, without `.detach()`", {".detach()": ""}, BOTH_LEARN),
+        ("Use {`other(x)`} itself here, without `.detach()`", {".detach()": ""}, BOTH_LEARN),
     ),
     *fault(
         "a detach after a fixed stage",
@@ -182,7 +191,7 @@ TRIALS = [
     *fault(
         "a forward pass under no_grad",
         loop("with torch.no_grad():", "    h = net(x)", "update((h - y).square().mean())"),
-        ("Move this part out of", {"with torch.no_grad():\nh = net(x)": "h = net(x)"}),
+        ("Compute {`h`} outside `no_grad`", {"with torch.no_grad():\nh = net(x)": "h = net(x)"}),
         (
             "turn recording on again",
             {"h = net(x)": "with torch.enable_grad():\n h = net(x)"},
@@ -193,7 +202,7 @@ TRIALS = [
         "a forward pass under inference_mode",
         loop("with torch.inference_mode():", "    h = net(x)", "update((h - y).square().mean())"),
         (
-            "Move this part out of",
+            "Compute {`h`} outside `no_grad`",
             {"with torch.inference_mode():\nh = net(x)": "h = net(x)"},
         ),
         right=train(),
@@ -212,7 +221,10 @@ TRIALS = [
     *fault(
         "everything frozen",
         train(before="net.requires_grad_(False)"),
-        ("on the weights that should learn", {"(False)": "(False)\nnet[2].requires_grad_()"}),
+        (
+            "on the weights of {`net`} that should learn",
+            {"(False)": "(False)\nnet[2].requires_grad_()"},
+        ),
         right=train(before="opt = sgd(net[2])"),
     ),
     *fault(
@@ -225,7 +237,7 @@ TRIALS = [
             before="w, grads = torch.ones(4, requires_grad=True), []",
         ),
         (
-            "as in `w -= rate * w.grad`",
+            "as in `{w} -= rate * {w}.grad`",
             {"w = w - 0.1 * w.grad": "w -= 0.1 * w.grad\nw.grad = None"},
         ),
         right=loop(

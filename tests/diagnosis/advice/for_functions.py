@@ -219,7 +219,7 @@ TRIALS = [
         function("return (a > 0).float()", "return grad", train(LOSS)).replace(
             "apply(", "forward(None, "
         ),
-        ("Call `.apply(...)`, which puts", {"forward(None, net": "apply(net"}),
+        ("Call `{Op}.apply(...)`, which puts", {"forward(None, net": "apply(net"}),
         right=loop("h = net(x)", "update(F.mse_loss(h - h.detach() + (h > 0), y))"),
     ),
     *fault(

@@ -50,8 +50,8 @@ TWO_UPDATES = loop(
 )
 IN_TURN = loop("update(F.mse_loss(net(x), y))", "update(F.l1_loss(net(y), x))")
 AGAIN = "second = F.l1_loss(net(y), x)\nsecond.backward()"
-NEW_TENSOR = "`x = x + y` for `x += y`"
-INTO_A_CLONE = "write into a `.clone()` that nothing has used yet"
+NEW_TENSOR = "Make a new tensor: `{h = h + x}`"
+INTO_A_CLONE = "write into a `.clone()` of {`h`} that nothing has used yet"
 
 TRIALS = [
     *fault(
@@ -242,6 +242,18 @@ TRIALS = [
         skip=IN_SLOTS,
     ),
     *fault(
+        "a method that works in place",
+        loop("h = net(x).sigmoid()", "h.mul_(2)", "update(F.mse_loss(h, y))"),
+        ("Make a new tensor: `{h = h.mul(2)}`", {"h.mul_(2)": "h = h.mul(2)"}),
+        right=train("F.mse_loss(2 * net(x).sigmoid(), y)"),
+    ),
+    *fault(
+        "a write in the middle of a line",
+        train("F.mse_loss(net(x).sigmoid().mul_(2), y)"),
+        ("use the out-of-place operation", {"mul_": "mul"}),
+        right=train("F.mse_loss(2 * net(x).sigmoid(), y)"),
+    ),
+    *fault(
         "a layer that works in place",
         train("F.mse_loss(relu(net(x).tanh()), y)", before="relu = nn.ReLU(inplace=True)"),
         ("`inplace=False` in a layer", {"=True": "=False"}),
@@ -281,7 +293,7 @@ TRIALS = [
     *fault(
         "a write into one of several views",
         loop("a, b = net(x).chunk(2, 1)", "a += 1", "update((a * b).mean())"),
-        (NEW_TENSOR, {"a += 1": "a = a + 1"}),
+        ("Make a new tensor: `{a = a + 1}`", {"a += 1": "a = a + 1"}),
         right=train("((net(x)[:, :2] + 1) * net(x)[:, 2:]).mean()"),
     ),
     *fault(
@@ -293,13 +305,13 @@ TRIALS = [
             "w.grad = None",
             before="w, grads = torch.ones(4, requires_grad=True), []",
         ),
-        ("put it under `torch.no_grad()`", {"w -= ": "with torch.no_grad():\n    w -= "}),
+        ("{`w`}, put it under `torch.no_grad()`", {"w -= ": "with torch.no_grad():\n    w -= "}),
         right={"w -= ": "w.data -= "},
     ),
     *fault(
         "a weight masked in the forward pass",
         loop("w = net[0].weight", "w[0] = 0", "update(F.mse_loss(x @ w, y))"),
-        ("part of the forward pass, write into a `.clone()`", {".weight": ".weight.clone()"}),
+        ("forward pass, write into a `.clone()` of {`w`}", {".weight": ".weight.clone()"}),
         right=train("F.mse_loss(x[:, 1:] @ net[0].weight[1:], y)"),
     ),
     *fault(
@@ -312,7 +324,7 @@ TRIALS = [
             "update(loss)",
             before="buffer = np.zeros(4, 'float32')",
         ),
-        ("`torch.tensor(array)` on the way in", {"from_numpy": "tensor"}),
+        ("Keep {`buffer`} apart from the tensor", {"from_numpy": "tensor"}),
         right=train(),
     ),
     *fault(

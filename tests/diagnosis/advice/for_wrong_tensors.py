@@ -146,7 +146,7 @@ TRIALS = [
     *fault(
         "a gradient for a plain input",
         "grads = torch.autograd.grad(F.mse_loss(net(x), y), x)",
-        ("Call `requires_grad_()` on it before", {"grads =": "x.requires_grad_()\ngrads ="}),
+        ("Call `requires_grad_()` on {`x`} before", {"grads =": "x.requires_grad_()\ngrads ="}),
         right=INPUT_GRADIENT,
     ),
     *fault(
@@ -159,7 +159,7 @@ TRIALS = [
     *fault(
         "a loss that is not reduced",
         train("(net(x) - y).square()"),
-        ("Reduce it with `.mean()`", {".square()": ".square().mean()"}, train()),
+        ("Reduce {it} with `.mean()`", {".square()": ".square().mean()"}, train()),
         (
             "`.sum()` if you mean the total",
             {".square()": ".square().sum()"},
@@ -199,7 +199,7 @@ TRIALS = [
     *fault(
         "NumPy for the log",
         loop("h = net(x)", "shown = h.numpy()", "update((h - y).square().mean())"),
-        ("use `.detach().cpu().numpy()`", {".numpy()": ".detach().cpu().numpy()"}),
+        ("use `{h}.detach().cpu().numpy()`", {".numpy()": ".detach().cpu().numpy()"}),
         right=train(),
     ),
     *fault(

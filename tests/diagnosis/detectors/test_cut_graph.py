@@ -242,6 +242,47 @@ def test_names_the_cut(expect, name):
     expect(PROGRAMS[name])
 
 
+TERM = """
+    import math
+    for _ in range(4):
+        out = net(x)
+        spread = out.var()
+        penalty = {}  # culprit: silent cut-graph
+        update(F.mse_loss(net(y), x) + 0.5 * penalty)
+"""
+
+
+@pytest.mark.parametrize(
+    "penalty",
+    [
+        "1 - spread.item()",
+        "math.sqrt(spread.item())",
+        "math.log(spread.item())",
+        "sum(weight.norm().item() for weight in net.parameters())",
+        "float(np.abs(out.detach().numpy()).mean())",
+    ],
+)
+def test_a_number_is_known_by_how_it_changes(expect, penalty):
+    expect(TERM.format(penalty))
+
+
+def test_a_number_that_only_may_come_from_a_tensor_gets_a_remark(watch):
+    run = watch(TERM.format("(spread.item() - 1) ** 2"))
+    assert run.findings == [] and "line 19 takes the numbers out" in run.remarks[0]
+
+
+@pytest.mark.parametrize("logged", ["out.mean().item()", "out.detach().numpy()"])
+@pytest.mark.parametrize("constant", ["0.01 * step", "np.log(2.0)", "torch.Tensor([0.3])"])
+def test_a_constant_is_not_taken_for_what_was_logged(watch, logged, constant):
+    run = watch(f"""
+        for step in range(6):
+            out = net(torch.from_numpy(np.random.rand(8, 4).astype("float32")))
+            logged = {logged}
+            update(F.mse_loss(out, y) + {constant})
+    """)
+    assert (run.findings, run.remarks) == ([], [])
+
+
 def test_is_unsure_when_nothing_ever_required_grad(watch):
     (finding,) = watch("(x @ torch.ones(4)).sum().backward()").findings
     assert (finding.symptom, finding.certain) == ("no-grad-fn", False)

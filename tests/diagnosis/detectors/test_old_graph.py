@@ -208,6 +208,25 @@ PROGRAMS = {
             draw.square().sum().backward()  # culprit: second-backward shared-graph mean
         opt.step()
     """,
+    "one trunk, and a backward for each chunk of its result": """
+        opt = sgd(net, other)
+        shared = other(x)
+        for start in (0, 4):
+            chunk = net(shared[start : start + 4])
+            chunk.sum().backward()  # culprit: second-backward shared-graph shared
+    """,
+    "a Jacobian, in a while loop": """
+        out, row = net(x.requires_grad_()), 0
+        while row < 4:
+            torch.autograd.grad(out[:, row].sum(), x)  # culprit: second-backward shared-graph out
+            row += 1
+    """,
+    "a value on the model, with gradients accumulated": """
+        opt = sgd(net, other)
+        net.table = other(x)  # culprit: second-backward computed-once net.table
+        for row in y:
+            net(row * net.table).sum().backward()
+    """,
     "a total that is subtracted from": """
         loss = 0
         for _ in range(3):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from autograd_diagnosis.analysis import cuts, pictures
+from autograd_diagnosis.analysis import cuts, pictures, quotes, source
 from autograd_diagnosis.analysis.cuts import Cut, CutKind, Role
 from autograd_diagnosis.detectors.base import (
     Detector,
@@ -16,48 +16,50 @@ from autograd_diagnosis.trace.events import BackwardCall
 
 NEVER_RECORDED = "No. It can't keep a graph that was never recorded."
 _SMOOTH = (
-    "Train on a smooth version, such as `softmax` for `argmax` or `sigmoid` for a comparison.",
+    "Train on a smooth version of {result}, such as `softmax` for `argmax` or `sigmoid` for a "
+    "comparison.",
     "To keep the hard values in the forward pass, use `soft + (hard - soft).detach()`.",
 )
 _FREEZE = "If the weights before it are meant to stay fixed, take them out of the optimizer."
 _FIXES = {
-    CutKind.COPY: ("Use the computed tensors as they are: `torch.stack` joins them.",),
-    CutKind.WRAP: ("Use the computed tensor as it is, unwrapped.",),
+    CutKind.COPY: ("Use {given} as computed, with no copy: `torch.stack` joins tensors.",),
+    CutKind.WRAP: ("Use {given} as it is, unwrapped.",),
     CutKind.NUMBER: (
-        "Compute the loss from the tensor itself, with no `.detach()`, `.item()`, `float()` or "
+        "Compute the loss from {given} itself, with no `.detach()`, `.item()`, `float()` or "
         "NumPy on the way: `torch` has most of NumPy's functions. Take a number only for the log.",
     ),
     CutKind.NO_DERIVATIVE: _SMOOTH,
     CutKind.FLAT: _SMOOTH,
     CutKind.SAMPLE: (
-        "Use a distribution's `.rsample()`, through which gradients flow.",
-        "Where the distribution has none, train on `log_prob` of the sample, as REINFORCE does.",
+        "Draw {result} with a distribution's `.rsample()`, through which gradients flow.",
+        "Where the distribution has none, train on `log_prob` of {result}, as REINFORCE does.",
     ),
     CutKind.FUNCTION: (
         "For `checkpoint`, set `use_reentrant=False`.",
         "For another Function, pass the weights in as inputs.",
     ),
     CutKind.BACKWARD: ("For a second derivative, write backward with differentiable operations.",),
-    CutKind.GRADIENT: ("Take it with `torch.autograd.grad(..., create_graph=True)`.",),
-    CutKind.DATA: ("Use the tensor itself here, without `.data`.", _FREEZE),
-    CutKind.DETACH: ("Use the tensor itself here, without `.detach()`.", _FREEZE),
+    CutKind.GRADIENT: ("Take {result} with `torch.autograd.grad(..., create_graph=True)`.",),
+    CutKind.DATA: ("Compute {result} without `.data`.", _FREEZE),
+    CutKind.DETACH: ("Use {given} itself here, without `.detach()`.", _FREEZE),
     CutKind.NO_GRAD: (
-        "Move this part out of `no_grad` or `inference_mode`. Under `no_grad`, you can also turn "
-        "recording on again with `torch.enable_grad()`.",
+        "Compute {result} outside `no_grad` or `inference_mode`. Under `no_grad`, you can also "
+        "turn recording on again with `torch.enable_grad()`.",
         "If it is only an evaluation, don't call backward on it.",
     ),
     CutKind.FROZEN: (
-        "Call `requires_grad_()` on the weights that should learn, before the forward pass.",
+        "Call `requires_grad_()` on the weights of {model} that should learn, before the forward "
+        "pass.",
     ),
     CutKind.FORWARD_CALLED: (
-        "Call `.apply(...)`, which puts the Function's backward in the graph.",
+        "Call `{function}.apply(...)`, which puts the Function's backward in the graph.",
     ),
     CutKind.OWN_FUNCTION: (
         "Pass every weight to `apply`, and mark only indices and masks as non-differentiable.",
     ),
     CutKind.WEIGHT_REPLACED: (
-        "Update the weight in place under `torch.no_grad()`, as in `w -= rate * w.grad`, so that "
-        "it stays the same leaf. Then clear it with `w.grad = None`.",
+        "Update it in place under `torch.no_grad()`, as in `{weight} -= rate * {weight}.grad`, so "
+        "that it stays the same leaf. Then clear it with `{weight}.grad = None`.",
     ),
 }
 _BY_FUNCTION = (CutKind.BACKWARD, CutKind.FORWARD_CALLED, CutKind.OWN_FUNCTION)
@@ -92,5 +94,21 @@ class CutDetector(Detector):
             self.pictures |= dict.fromkeys(new, call.context.cache[pictures.draw])
 
 
-def cut_finding(cut: Cut, symptom: Symptom, consequence: str, **details: Any) -> Finding:
-    return finding(CUTS[cuts.described_as(cut)], symptom, cuts.line_of(cut), consequence, **details)
+def cut_finding(
+    cut: Cut, symptom: Symptom, consequence: str, model: str = "", **details: Any
+) -> Finding:
+    kind, line = cuts.described_as(cut), cuts.line_of(cut)
+    # Under `with torch.no_grad():`, it is a later line of the same function that computes.
+    same = (
+        c for c in cut.site.stack if line and (c.file, c.function) == (line.file, line.function)
+    )
+    computing = next(same, line) if kind is CutKind.NO_GRAD else line
+    operations = cuts.WRAPPERS if kind is CutKind.WRAP else [cut.operation]
+    words = {
+        "given": next(filter(None, (quotes.operand(line, o) for o in operations)), "the tensor"),
+        "result": quotes.target(computing) or "this value",
+        "weight": line and source.updates_itself(line),
+        "function": cut.function,
+        "model": f"`{model}`" if model else "the model",
+    }
+    return finding(CUTS[kind], symptom, line, consequence, **words | details)

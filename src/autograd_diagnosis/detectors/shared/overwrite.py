@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from autograd_diagnosis.analysis import holders, old_graph, pictures
+from autograd_diagnosis.analysis import holders, old_graph, pictures, rewrites
 from autograd_diagnosis.analysis.old_graph import OldGraph
 from autograd_diagnosis.detectors.base import (
     NOT_NOTICED,
@@ -21,16 +21,21 @@ from autograd_diagnosis.report.catalogue import BIG_LESSON, Cause, Label, Sympto
 from autograd_diagnosis.trace.context import GraphContext
 from autograd_diagnosis.trace.history import Write
 from autograd_diagnosis.trace.sites import innermost
+from autograd_diagnosis.trace.user_code import Call
 
-NEW_TENSOR = (
-    "Make a new tensor: `x = x + y` for `x += y`, or `inplace=False` in a layer.",
-    "For an assignment to a slice, write into a `.clone()` that nothing has used yet, and go on "
-    "reading from the original.",
+_OVERWRITTEN = "{node} saved {tensor}, which was overwritten before backward read it."
+INPLACE_OP = Entry(
+    Cause.INPLACE_OP,
+    _OVERWRITTEN,
+    "Make a new tensor instead of writing into {written}: use the out-of-place operation, or "
+    "`inplace=False` in a layer.",
+    "For an assignment to a slice, write into a `.clone()` of {written} that nothing has used yet, "
+    "and go on reading from the original.",
     "If a slice is computed from one that was assigned before, collect them in a list, and "
     "`torch.stack` it.",
+    retain_graph=NOT_OVERWRITING,
 )
-_OVERWRITTEN = "{node} saved {tensor}, which was overwritten before backward read it."
-INPLACE_OP = Entry(Cause.INPLACE_OP, _OVERWRITTEN, *NEW_TENSOR, retain_graph=NOT_OVERWRITING)
+OUT_OF_PLACE = INPLACE_OP.with_options("Make a new tensor: `{new_line}`.")
 UNSEEN_WRITE = INPLACE_OP.with_summary(
     f"{_OVERWRITTEN} The write was not seen: it came before the watch began, or from TorchScript, "
     "compiled code or another thread. To get its line, run again with the environment variable "
@@ -96,7 +101,7 @@ def overwrite_finding(
         facts |= early_step_facts(context, write)
         entry = EARLY_STEP_OF_OTHER_NETWORK if facts["model"] else EARLY_STEP
     notes = {node: pictures.note(pictures.OVERWRITTEN, written_at)} if node and write else {}
-    return finding(
+    return write_finding(
         entry,
         symptom,
         written_at,
@@ -106,6 +111,17 @@ def overwrite_finding(
         picture=pictures.draw(context, notes, old_before=0),
         **facts,
     )
+
+
+def write_finding(
+    entry: Entry, symptom: Symptom, line: Call | None, *also: str, tensor: str, **details: Any
+) -> Finding:
+    """With the fix in the line's own words. `tensor` describes what the line writes into."""
+    new_line, written = rewrites.out_of_place(line), rewrites.written(line) or tensor
+    if new_line and entry.options == INPLACE_OP.options:
+        entry = entry.with_options(*OUT_OF_PLACE.options)
+    details |= {"tensor": tensor, "new_line": new_line, "written": written}
+    return finding(entry, symptom, line, *also, **details)
 
 
 def early_step_facts(context: GraphContext, update: Write) -> dict[str, str]:
