@@ -125,11 +125,9 @@ def finding(
 ) -> Finding:
     """`also` are more sentences for the summary, and `facts` fill the gaps in all of them."""
     unnamed = facts.pop("unnamed", "A tensor")
-    facts |= {
-        "holder": f"`{holder}`" if holder else unnamed,
-        "it": f"`{holder}`" if holder else "it",
-    }
-    facts.setdefault("every", facts["it"])
+    it = f"`{holder}`" if holder else "it"
+    every = f"each of {listing([holder, *names])}" if holder and names else it
+    facts |= {"holder": it if holder else unnamed, "it": it, "every": every}
     facts |= {"names": listing(names), "step": f"{step or 0:,}"}
     rows = list(events.items() if isinstance(events, Mapping) else events)
     fix, lesson = " ".join(entry.options).format(**facts), entry.lesson

@@ -7,21 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from autograd_diagnosis import thresholds
-from autograd_diagnosis.analysis import (
-    functions,
-    holders,
-    old_causes,
-    old_holders,
-    pictures,
-)
+from autograd_diagnosis.analysis import functions, holders, old_causes, old_holders, pictures
 from autograd_diagnosis.analysis.holders import Holder
-from autograd_diagnosis.detectors.base import (
-    KEEPS_MORE,
-    Detector,
-    RunEnded,
-    finding,
-    place_of,
-)
+from autograd_diagnosis.detectors.base import KEEPS_MORE, Detector, RunEnded, finding, place_of
 from autograd_diagnosis.detectors.shared.kept_context import KEPT_CONTEXT
 from autograd_diagnosis.detectors.shared.old_graph import ACCUMULATED_LOSS, CARRIED_STATE
 from autograd_diagnosis.graph import internals

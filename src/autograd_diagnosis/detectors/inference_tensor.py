@@ -1,11 +1,7 @@
 """Explains the errors about a tensor that was made under `inference_mode`."""
 
 from autograd_diagnosis.analysis import holders, source
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    Entry,
-    finding,
-)
+from autograd_diagnosis.detectors.base import Detector, Entry, finding
 from autograd_diagnosis.graph import internals
 from autograd_diagnosis.graph.internals import Message
 from autograd_diagnosis.report import Finding

@@ -4,10 +4,7 @@ import math
 
 import torch
 
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    unseen_finding,
-)
+from autograd_diagnosis.detectors.base import Detector, unseen_finding
 from autograd_diagnosis.detectors.shared.overwrite import UNSEEN_WRITE, overwrite_finding
 from autograd_diagnosis.graph import internals
 from autograd_diagnosis.graph.internals import Message, Node, Shape, sequence_number

@@ -8,17 +8,12 @@ import torch
 from autograd_diagnosis.analysis import cells, holders, old_holders, pictures, source
 from autograd_diagnosis.analysis.holders import Holder
 from autograd_diagnosis.analysis.weight_log import WeightLog
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    Entry,
-    finding,
-)
+from autograd_diagnosis.detectors.base import Detector, Entry, finding
 from autograd_diagnosis.detectors.shared.old_graph import OTHER_HOLDERS
 from autograd_diagnosis.graph import internals
 from autograd_diagnosis.graph.internals import Message, sequence_number
 from autograd_diagnosis.report import Finding
 from autograd_diagnosis.report.catalogue import Cause, Label, Symptom
-from autograd_diagnosis.report.text import listing
 from autograd_diagnosis.trace.context import GraphContext
 from autograd_diagnosis.trace.events import ErrorRaised
 from autograd_diagnosis.trace.user_code import Call
@@ -148,7 +143,6 @@ def _left_from_failed_run(
     root = holder.path[0] if holder else name
     setting = _last_assignment(root, lines | earlier) if root else None
     others = old_holders.other_holders(context, start, 1, holder) if holder else {}
-    kept = [*filter(None, [name]), *others]
     note = pictures.HOLDER.format(name=name) if name else pictures.OLD
     return finding(
         LEFT_FROM_FAILED_RUN,
@@ -157,7 +151,6 @@ def _left_from_failed_run(
         OTHER_HOLDERS if others else "",
         holder=name,
         names=list(others),
-        every=f"each of {listing(kept)}" if others else listing(kept) or "it",
         picture=pictures.draw(context, {reused_node: note}, start),
         cells=_cells_to_run(setting, holder, log),
     )

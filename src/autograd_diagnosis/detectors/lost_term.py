@@ -5,10 +5,7 @@ from collections.abc import Iterator
 from autograd_diagnosis.analysis import cuts
 from autograd_diagnosis.analysis.cuts import Cut, CutKind, Role
 from autograd_diagnosis.analysis.losses import Loss
-from autograd_diagnosis.detectors.base import (
-    RunEnded,
-    place_of,
-)
+from autograd_diagnosis.detectors.base import RunEnded, place_of
 from autograd_diagnosis.detectors.shared.cut import CutDetector, cut_finding
 from autograd_diagnosis.report import Finding
 from autograd_diagnosis.report.catalogue import Cause, Label, Symptom

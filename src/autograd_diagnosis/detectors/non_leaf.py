@@ -62,16 +62,14 @@ class NonLeafDetector(Detector):
             for backward in list(history.backwards)[-2:]
         ):
             if line not in self._reads:
-                entry, symptom = NON_LEAF_GRAD, Symptom.GRAD_IS_NONE
-                self._reads[line] = _blame(event.context, tensor, entry, symptom, line), set()
+                self._reads[line] = _blame(event.context, tensor, NON_LEAF_GRAD, line), set()
             steps = self._reads[line][1]
             steps.update([history.step.index] if len(steps) < thresholds.REPEATS else ())
             self._last_read = line
 
     def on_weight_added(self, event: events.WeightAdded) -> None:
         if node_of(event.weight):
-            entry, symptom = LEAF_REQUIRED, Symptom.LEAF_REQUIRED
-            self._refused = _blame(event.context, event.weight, entry, symptom, event.site.line)
+            self._refused = _blame(event.context, event.weight, LEAF_REQUIRED, event.site.line)
 
     def explain(self, event: events.ErrorRaised) -> Finding | None:
         if event.message is Message.NON_LEAF_OPTIMIZED:
@@ -80,7 +78,7 @@ class NonLeafDetector(Detector):
             event.message is Message.NON_LEAF_FLAG
             and (tensor := next(tensors_in(event.args), None)) is not None
         ):
-            return _blame(event.context, tensor, LEAF_REQUIRED, Symptom.LEAF_REQUIRED, event.line)
+            return _blame(event.context, tensor, LEAF_REQUIRED, event.line)
         if is_about_none(event.error) and self._last_read:
             found, steps = self._reads[self._last_read]
             if max(steps) == event.context.history.step.index or len(steps) > 1:
@@ -98,9 +96,7 @@ class NonLeafDetector(Detector):
                 yield GRAD_WAS_NONE.format(place=place_of(line))
 
 
-def _blame(
-    context: GraphContext, tensor: torch.Tensor, entry: Entry, symptom: Symptom, used: Call | None
-) -> Finding:
+def _blame(context: GraphContext, tensor: torch.Tensor, entry: Entry, used: Call | None) -> Finding:
     holder, node = holders.holder_of(context, tensor), node_of(tensor)
     made = context.made_by(node) if node else ()
     stored = holder and source.storing_call(made, holder.last_names, holder.is_attribute)
@@ -109,7 +105,7 @@ def _blame(
     )
     return finding(
         entry,
-        symptom,
+        Symptom.LEAF_REQUIRED if entry is LEAF_REQUIRED else Symptom.GRAD_IS_NONE,
         culprit or used,
         holder=holder.name if holder else None,
         events={Label.USED: used},

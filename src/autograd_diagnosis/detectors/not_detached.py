@@ -1,11 +1,7 @@
 """Explains why `deepcopy` or NumPy refuses a tensor that has a graph."""
 
 from autograd_diagnosis.analysis import holders, old_holders
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    Entry,
-    finding,
-)
+from autograd_diagnosis.detectors.base import Detector, Entry, finding
 from autograd_diagnosis.graph.internals import Message
 from autograd_diagnosis.report import Finding
 from autograd_diagnosis.report.catalogue import Cause, Label, Symptom

@@ -1,12 +1,7 @@
 """Explains the writes that PyTorch refuses: into a leaf, or into a view that it protects."""
 
 from autograd_diagnosis.analysis import holders, source
-from autograd_diagnosis.detectors.base import (
-    NOT_FREED,
-    Detector,
-    Entry,
-    finding,
-)
+from autograd_diagnosis.detectors.base import NOT_FREED, Detector, Entry, finding
 from autograd_diagnosis.detectors.shared.old_graph import COMPUTED_ONCE
 from autograd_diagnosis.detectors.shared.overwrite import INPLACE_OP, write_finding
 from autograd_diagnosis.graph import internals

@@ -1,12 +1,7 @@
 """Explains "Trying to backward through the graph a second time"."""
 
 from autograd_diagnosis.analysis import functions, holders, old_graph, pictures
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    Entry,
-    finding,
-    unseen_finding,
-)
+from autograd_diagnosis.detectors.base import Detector, Entry, finding, unseen_finding
 from autograd_diagnosis.detectors.shared.kept_context import kept_context_finding
 from autograd_diagnosis.detectors.shared.old_graph import CARRIED_STATE, old_graph_finding
 from autograd_diagnosis.graph import internals
@@ -100,23 +95,12 @@ def _freed_node(context: GraphContext, node: Node) -> Finding:
 def _freeing_backward(context: GraphContext, node: Node) -> Backward | None:
     number, origin = sequence_number(node), context.origins.get(node)
     calls = (origin.step.ended_by if origin else None, *context.history.backwards)
-    later = [
-        backward
-        for backward in calls
-        if backward and backward.frees and backward.sequence_nr > number
-    ]
-    sure = next(
-        (
-            backward
-            for backward in later
-            if backward.passed is not None and number in backward.passed
-        ),
-        None,
-    )
+    later = [call for call in calls if call and call.frees and call.sequence_nr > number]
+    sure = [call for call in later if number in (call.passed or ())]
     unknown = [backward for backward in later if backward.passed is None]
     # Of the calls whose nodes were not listed, one at this same line is the likeliest.
     same_line = [backward for backward in unknown if backward.site.stack == context.now]
-    return sure or next(iter(same_line + unknown), None)
+    return next(iter(sure + same_line + unknown), None)
 
 
 def _is_freed(node: Node) -> bool:

@@ -8,13 +8,7 @@ from itertools import islice
 import torch
 
 from autograd_diagnosis.analysis import functions, holders, pictures, rewrites, source
-from autograd_diagnosis.detectors.base import (
-    NOT_NOTICED,
-    NOT_OVERWRITING,
-    Detector,
-    Entry,
-    finding,
-)
+from autograd_diagnosis.detectors.base import NOT_NOTICED, NOT_OVERWRITING, Detector, Entry, finding
 from autograd_diagnosis.detectors.shared.overwrite import overwrite_finding
 from autograd_diagnosis.graph import internals
 from autograd_diagnosis.graph.internals import Node, sequence_number

@@ -6,9 +6,7 @@ PyTorch raises no error if the old nodes saved nothing, as for a sum, or only co
 from collections import Counter
 
 from autograd_diagnosis.analysis import old_graph
-from autograd_diagnosis.detectors.base import (
-    Detector,
-)
+from autograd_diagnosis.detectors.base import Detector
 from autograd_diagnosis.detectors.shared.old_graph import old_graph_finding
 from autograd_diagnosis.graph import internals
 from autograd_diagnosis.graph.internals import sequence_number
@@ -58,6 +56,5 @@ class StaleValueDetector(Detector):
             # A view follows its weight, and a copy may be refreshed by hand.
             memory = internals.storage_key(old.holder.value)
             if memory not in storages and not history.writes_after(old.reused_node, memory):
-                also = IS_OUT_OF_DATE
-                self.suspect(old_graph_finding(context, old, Symptom.SILENT, {}, also))
+                self.suspect(old_graph_finding(context, old, Symptom.SILENT, {}, IS_OUT_OF_DATE))
                 return

@@ -1,11 +1,7 @@
 """Explains the errors of a backward that starts from, or asks for, a tensor that doesn't fit."""
 
 from autograd_diagnosis.analysis import cuts, holders, quotes
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    Entry,
-    finding,
-)
+from autograd_diagnosis.detectors.base import Detector, Entry, finding
 from autograd_diagnosis.detectors.shared.cut import cut_finding
 from autograd_diagnosis.graph.internals import Message
 from autograd_diagnosis.report import Finding

@@ -4,11 +4,7 @@ from typing import Any
 
 from autograd_diagnosis.analysis import cuts, pictures, quotes, source
 from autograd_diagnosis.analysis.cuts import Cut, CutKind, Role
-from autograd_diagnosis.detectors.base import (
-    Detector,
-    Entry,
-    finding,
-)
+from autograd_diagnosis.detectors.base import Detector, Entry, finding
 from autograd_diagnosis.graph import Picture
 from autograd_diagnosis.report import Finding
 from autograd_diagnosis.report.catalogue import BIG_LESSON, Cause, Symptom

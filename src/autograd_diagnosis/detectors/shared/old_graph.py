@@ -4,13 +4,9 @@ from typing import Any
 
 from autograd_diagnosis.analysis import pictures
 from autograd_diagnosis.analysis.old_graph import OldGraph
-from autograd_diagnosis.detectors.base import (
-    Entry,
-    finding,
-)
+from autograd_diagnosis.detectors.base import Entry, finding
 from autograd_diagnosis.report import Finding
 from autograd_diagnosis.report.catalogue import Cause, Label, Symptom
-from autograd_diagnosis.report.text import listing
 from autograd_diagnosis.trace.context import GraphContext
 from autograd_diagnosis.trace.user_code import Call
 
@@ -61,8 +57,8 @@ SHARED_GRAPH = Entry(
     "If both losses should train all the weights that they reach, add them and call backward once.",
     "If one should not train the shared part, detach {it} where that loss uses it.",
     retain_graph="Yes, on the first call, if both need the shared part and its weights stay as "
-    "they are "
-    "until the second. After `autograd.grad`, a gradient penalty needs `create_graph=True`.",
+    "they are until the second. After `autograd.grad`, a gradient penalty needs "
+    "`create_graph=True`.",
 )
 _ENTRIES = {e.cause: e for e in (CARRIED_STATE, COMPUTED_ONCE, ACCUMULATED_LOSS, SHARED_GRAPH)}
 OTHER_HOLDERS = "The same goes for {names}."
@@ -77,7 +73,6 @@ def old_graph_finding(
     **facts: Any,
 ) -> Finding:
     is_shared = old.cause is Cause.SHARED_GRAPH
-    kept = [*filter(None, [old.holder_name]), *old.other_holders]
     rows = [*events.items(), (Label.FIRST_USE, old.first_use), (Label.USED_AGAIN, old.use)]
     other_lines = [
         line for line in dict.fromkeys(old.other_holders.values()) if line != old.culprit
@@ -96,7 +91,6 @@ def old_graph_finding(
         holder=old.holder_name,
         unnamed="one tensor" if is_shared else "A tensor",
         names=list(old.other_holders),
-        every=f"each of {listing(kept)}" if len(kept) > 1 else listing(kept) or "it",
         events=rows,
         certain=old.certain,
         picture=pictures.draw(context, {old.reused_node: note}, old.split),
