@@ -80,5 +80,7 @@ class NoGradFnDetector(Detector):
         held = [h.value for h in holders.search(event.context, Parameter)]
         behind = (weight for weight in held if self.flow.bit(weight) & best.weights)
         model = model_name(holders.names_of(event.context, behind), "")
-        details = {"events": events, "certain": certain, "model": model}
-        return cut_finding(best, Symptom.NO_GRAD_FN, SO_NO_GRAPH, **details)
+        named = {"model": f"`{model}`"} if model else {}
+        return cut_finding(
+            best, Symptom.NO_GRAD_FN, SO_NO_GRAPH, events=events, certain=certain, **named
+        )

@@ -90,9 +90,7 @@ class CutDetector(Detector):
             self.pictures |= dict.fromkeys(new, call.context.cache[pictures.draw])
 
 
-def cut_finding(
-    cut: Cut, symptom: Symptom, consequence: str, model: str = "", **details: Any
-) -> Finding:
+def cut_finding(cut: Cut, symptom: Symptom, consequence: str, **details: Any) -> Finding:
     kind, line = cuts.described_as(cut), cuts.line_of(cut)
     # Under `with torch.no_grad():`, it is a later line of the same function that computes.
     same = (
@@ -100,11 +98,11 @@ def cut_finding(
     )
     computing = next(same, line) if kind is CutKind.NO_GRAD else line
     operations = cuts.WRAPPERS if kind is CutKind.WRAP else [cut.operation]
-    words = {
+    words: dict[str, Any] = {
         "given": next(filter(None, (quotes.operand(line, o) for o in operations)), "the tensor"),
         "result": quotes.target(computing) or "this value",
         "weight": line and source.updates_itself(line),
         "function": cut.function,
-        "model": f"`{model}`" if model else "the model",
+        "model": "the model",
     }
     return finding(CUTS[kind], symptom, line, consequence, **words | details)
