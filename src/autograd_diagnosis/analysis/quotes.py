@@ -72,9 +72,9 @@ def _operand(node: ast.Call | ast.BinOp | ast.AugAssign) -> str:
     if not given and isinstance(node.func, ast.Attribute):
         return f"`{ast.unparse(node.func.value)}`"
     # Of any other `a`, `a.f(b)` could be a tensor's method as well as a module's function.
-    owner, _, name = ast.unparse(node.func).rpartition(".")
-    if given and owner.partition(".")[0] in ("", "torch", "nn", "F"):
-        return f"`{ast.unparse(given[-1 if name == 'div' else 0])}`"
+    owner = ast.unparse(node.func).rpartition(".")[0].partition(".")[0]
+    if len(given) == 1 and owner in ("", "torch", "nn", "F"):
+        return f"`{ast.unparse(given[0])}`"
     return f"the input of `{ast.unparse(node)}`"
 
 
