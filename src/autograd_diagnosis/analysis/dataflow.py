@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from autograd_diagnosis.analysis import escapes, functions
-from autograd_diagnosis.analysis.cuts import Cut, CutKind, Role, linear_inputs
+from autograd_diagnosis.analysis.cuts import Cut, CutKind, Role, function_with, linear_inputs
 from autograd_diagnosis.graph import internals
 from autograd_diagnosis.trace import events
 from autograd_diagnosis.trace.context import inputs_of
@@ -75,10 +75,11 @@ class DataFlow(events.Listener):
                 not base.requires_grad
             )  # A view made under `no_grad` only says that it does.
         if memory is None or not memory.tensors:
-            comes_back = (
-                self._escapes.left and is_leaf and not isinstance(tensor, torch.nn.Parameter)
+            # No mode sees `from_numpy` or `FloatTensor` make a tensor.
+            is_new = self._escapes.left and is_leaf and not isinstance(tensor, torch.nn.Parameter)
+            known = Lineage(
+                0, self._handed_back(site, tensor, Role.NOT_YET, True) if is_new else {}
             )
-            known = Lineage(0, self._returned(site, (), True) if comes_back else {})
         else:
             known = memory.tensors.get(id(tensor)) or next(reversed(memory.tensors.values()))
         weights, cuts = known.weights, known.cuts
@@ -101,7 +102,7 @@ class DataFlow(events.Listener):
         return Lineage(weights if in_function else 0, cuts, False, known.site)
 
     def on_step_ended(self, event: events.StepEnded) -> None:
-        self._escapes.left.clear()
+        self._escapes.end_step()
 
     def on_requires_grad_changing(self, event: events.RequiresGradChanging) -> None:
         if not event.value:
@@ -142,25 +143,18 @@ class DataFlow(events.Listener):
             weights |= lineage.weights
             of_leaves &= not lineage.has_graph
             has_cuts |= bool(lineage.cuts)
+        self._escapes.layers += any(one.weights and not one.has_graph for one in lineages)
         cuts = self._merge(event, inputs, lineages) if has_cuts else {}
         if name in escapes.OPERATIONS:
             cuts = {self._as_number(cut, role): role for cut, role in cuts.items()}
             if weights:
-                cut = self._cut(site, CutKind.NUMBER, weights, of_leaves, inputs=inputs)
+                cut = self._cut_by(event, CutKind.NUMBER, weights, of_leaves)
                 cuts = {cut: Role.NOT_YET} | cuts
             if cuts:
-                self._escapes.leave(site, cuts, event.result)
+                self._escapes.leave(site, cuts, event.result, inputs[0].numel())
             return
-        numbers = [value for value in event.args if _is_number(value)]
-        if self._escapes.left and outputs and (numbers or not inputs):
-            role = _role(name, outputs[0]) if weights else Role.NOT_YET
-            returned: dict[Cut, Role]
-            if role is Role.TERM and numbers and isinstance(numbers[0], Real):
-                returned = dict.fromkeys(self._escapes.behind_added(site, float(numbers[0])), role)
-            else:
-                role = Role.TARGET if role >= Role.OFFSET else role
-                returned = self._returned(site, event.args, name in _COPYING, role)
-            cuts = returned | cuts
+        if self._escapes.left and outputs:
+            cuts = self._among_arguments(event, bool(weights), bool(inputs)) | cuts
         if name in ("detach", "sign"):
             # A gradient that is detached, or only gives a direction, is not meant to have a graph.
             cuts = {cut: role for cut, role in cuts.items() if cut.kind is not CutKind.GRADIENT}
@@ -176,7 +170,7 @@ class DataFlow(events.Listener):
             elif internals.storage_key(output) in constants:
                 continue  # `broadcast_tensors` hands a constant back as it was.
             else:
-                cut = self._cut(site, _kind(event, has_graph), weights, of_leaves, inputs=inputs)
+                cut = self._cut_by(event, _kind(event, has_graph), weights, of_leaves)
                 cut.is_for_saving = of_leaves and internals.is_saving(event.frame)
                 lineage = Lineage(0, {cut: Role.NOT_YET} | cuts, has_graph, site)
             self._remember(output, lineage, event.is_write)
@@ -219,14 +213,37 @@ class DataFlow(events.Listener):
                 merged[cut] = max(roles - {Role.NOT_YET, Role.OFFSET, Role.TERM} or roles)
         return merged
 
-    def _returned(
-        self, site: Site, args: Any, is_new: bool, role: Role = Role.NOT_YET
+    def _among_arguments(
+        self, event: events.Computed, has_weights: bool, has_tensors: bool
     ) -> dict[Cut, Role]:
-        found, maybe = self._escapes.behind(site, args, is_new)
-        guesses = [self._cut(c.site, c.kind, c.weights, c.of_leaves, True) for c in maybe]
-        for guess, cut in zip(guesses, maybe, strict=True):
-            guess.switch = cut.switch
-        return dict.fromkeys(found, role) | dict.fromkeys(guesses, Role.NOT_YET)
+        """The cuts behind a number or an array that an operation is given."""
+        site, output, frame = event.site, event.outputs[0], event.frame
+        if event.name in _COPYING and not has_tensors:
+            given = event.args[0] if event.args and _is_number(event.args[0]) else output
+            return self._handed_back(site, given, Role.NOT_YET, True)
+        given = next(filter(_is_number, event.args), None)
+        if given is None or not frame or any(given is typed for typed in frame.f_code.co_consts):
+            return {}
+        role = _role(event.name, output) if has_weights else Role.NOT_YET
+        return self._handed_back(site, given, role, False)
+
+    def _handed_back(self, site: Site, given: Any, role: Role, is_new: bool) -> dict[Cut, Role]:
+        """`given` is a number, an array, or a new tensor that was made of those."""
+        items, size = ([float(given)], 1) if isinstance(given, Real) else _contents(given)
+        if size == 1 and items:
+            found, looks_measured = self._escapes.behind_number(site, items[0], role is Role.TERM)
+        else:
+            found = self._escapes.behind_array(site, size, items) if size > 1 else []
+            looks_measured = False
+        if found or (role is Role.TERM and not looks_measured):
+            return dict.fromkeys(found, Role.TARGET if role is Role.OFFSET else role)
+        guesses: dict[Cut, Role] = {}
+        for cut in self._escapes.guesses(with_logs=is_new):
+            guess = self._cut(cut.site, cut.kind, cut.weights, cut.of_leaves, guessed=True)
+            guess.switch, guess.operation = cut.switch, cut.operation
+            guess.function, guess.looks_measured = cut.function, looks_measured
+            guesses[guess] = role if role is Role.TERM else Role.NOT_YET
+        return guesses
 
     def _as_number(self, cut: Cut, role: Role) -> Cut:
         """For `x.detach().item()` and `x.detach().numpy()`, where the `detach` is only a means."""
@@ -235,31 +252,32 @@ class DataFlow(events.Listener):
         number = self._cut(cut.site, CutKind.NUMBER, cut.weights, cut.of_leaves)
         number.made_at, number.linear_inputs = cut.made_at, cut.linear_inputs
         number.is_for_saving, number.is_transformed = cut.is_for_saving, cut.is_transformed
-        number.was_detached = True
+        number.operation, number.function, number.was_detached = cut.operation, cut.function, True
         return number
 
     def _cut(
-        self,
-        site: Site,
-        kind: CutKind,
-        weights: int,
-        of_leaves: bool,
-        guessed: bool = False,
-        inputs: Any = (),
+        self, site: Site, kind: CutKind, weights: int, of_leaves: bool, guessed: bool = False
     ) -> Cut:
         cut = self._cuts.get((site, kind, guessed))
         if cut is None:
             switch = self.history.grad_mode_switch
             cut = self._cuts[site, kind, guessed] = Cut(site, kind, guessed, switch)
-            nodes = [node for node in map(node_of, inputs) if node]
+        cut.weights |= weights
+        cut.of_leaves &= of_leaves
+        return cut
+
+    def _cut_by(self, event: events.Computed, kind: CutKind, weights: int, of_leaves: bool) -> Cut:
+        """A cut by an operation, with what is known of the graph that it drops."""
+        cut = self._cut(event.site, kind, weights, of_leaves)
+        nodes = [node for node in map(node_of, value_inputs(event.name, event.inputs)) if node]
+        cut.linear_inputs += map(internals.sequence_number, linear_inputs(nodes))
+        if not cut.operation:
+            cut.operation = event.name
+            own = self.code.own(self.code.frames_from(event.frame))
+            cut.function = function_with(own[0].f_code) if own else None
             for node in islice(nodes, 256):
                 nodes += inputs_of(node)[-4:]
             cut.made_at.update(origin.site for origin in map(self.history.origin, nodes) if origin)
-        if inputs and not of_leaves:
-            dropped = linear_inputs(filter(None, map(node_of, inputs)))
-            cut.linear_inputs += map(internals.sequence_number, dropped)
-        cut.weights |= weights
-        cut.of_leaves &= of_leaves
         return cut
 
     def _remember(self, tensor: Tensor, lineage: Lineage, is_write: bool = False) -> None:
@@ -299,6 +317,16 @@ def _is_under(frame: Any, function: str) -> bool:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, float) or type(value).__module__ == "numpy"
+
+
+def _contents(given: Any) -> tuple[list[Any], int]:
+    """The items of a tensor or an array, if reading them costs nothing, and their number."""
+    if not isinstance(given, Tensor):
+        return [], given.size if type(given).__name__ == "ndarray" else 0
+    size = 0 if given.is_nested else given.numel()
+    is_plain = type(given) is Tensor and given.is_cpu and given.is_floating_point()
+    is_readable = is_plain and 0 < size <= 16 and internals.storage_of(given) is not None
+    return given.detach().flatten().tolist() if is_readable else [], size
 
 
 def _is_one_number(tensor: Tensor) -> bool:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from autograd_diagnosis.analysis.analyses import Analyses
 from autograd_diagnosis.analysis.cells import line_of
 from autograd_diagnosis.analysis.weights import Optimizer, Weight
@@ -123,11 +125,9 @@ def finding(
 ) -> Finding:
     """`also` are more sentences for the summary, and `facts` fill the gaps in all of them."""
     unnamed = facts.pop("unnamed", "A tensor")
-    facts |= {
-        "holder": f"`{holder}`" if holder else unnamed,
-        "it": f"`{holder}`" if holder else "it",
-    }
-    facts.setdefault("every", facts["it"])
+    it = f"`{holder}`" if holder else "it"
+    every = f"each of {listing([holder, *names])}" if holder and names else it
+    facts |= {"holder": it if holder else unnamed, "it": it, "every": every}
     facts |= {"names": listing(names), "step": f"{step or 0:,}"}
     rows = list(events.items() if isinstance(events, Mapping) else events)
     fix, lesson = " ".join(entry.options).format(**facts), entry.lesson
@@ -169,4 +169,7 @@ def model_name(weights: Sequence[str], unknown: str = "model") -> str:
 
 
 def is_about_none(error: BaseException) -> bool:
+    """Whether None was used where a tensor could have been."""
+    if isinstance(error, AttributeError) and not hasattr(Tensor, error.name or "data"):
+        return False
     return isinstance(error, AttributeError | TypeError) and "NoneType" in str(error)
