@@ -74,7 +74,7 @@ def to_notebook(cells: list[NotebookNode]) -> NotebookNode:
         elif tag == "folded":
             folded_away = {"tags": [tag, "hide-input"], "jupyter": {"source_hidden": True}}
             shown.append(nbformat.v4.new_code_cell(FOLDED + cell.source, metadata=folded_away))
-        elif cell.cell_type == "code" and tag not in HIDDEN_CODE:
+        elif cell.cell_type == "code" and tag not in (*HIDDEN_CODE, "test"):
             tags = {"tags": [t for t in cell.metadata.tags if t != "any-layers"]} if tag else {}
             shown.append(nbformat.v4.new_code_cell(cell.source, metadata=tags))
     # An id follows its cell's text, so a rebuild changes few lines and nbgitpuller can merge it.

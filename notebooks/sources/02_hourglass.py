@@ -1,13 +1,12 @@
 # %% [markdown]
 # # 2. The hourglass that remembered
 #
-# We build a network that finds the joints of a stick figure. Its first training step works. Its
-# second fails with **Trying to backward through the graph a second time**, although the loop
-# calls `backward()` once per batch.
+# We build a network that finds the joints of a stick figure. Its second training step fails with
+# **Trying to backward through the graph a second time**. You will learn a search that finds the
+# cause of that error in any network.
 #
-# You will learn to trace that error to its **holder**, our word for whatever keeps a tensor from
-# one step to the next. You need [lesson 1](01_what_backward_needs.ipynb). Allow 40 minutes, and 25
-# more for the exercises. In a hurry? Choose *Run > Run All Cells* and skip to [Break](#Break).
+# You need [lesson 1](01_what_backward_needs.ipynb). Allow 56 minutes. In a hurry? Click
+# [Break](#Break), and choose *Run > Run All Above Selected Cell*.
 
 # %%
 import torch
@@ -16,29 +15,26 @@ from torch import nn
 from torchviz import make_dot
 
 # %%
-from autograd_clinic import diagnose, draw
+from autograd_clinic import check_gradients, diagnose, draw
 from autograd_clinic.datasets.poses import held_out_poses, make_poses
 from autograd_clinic.models import hourglass as package
-from autograd_clinic.teaching import Progress, assert_same, browse, check, compare
-from autograd_clinic.teaching import flip_through, set_up, show, side_by_side, table
+from autograd_clinic.teaching import Progress, browse, check, compare, flip_through
+from autograd_clinic.teaching import set_up, show, table
 from autograd_clinic.teaching.plots.poses import plot_hourglass, plot_pose
+from autograd_clinic.teaching.search import crop
 
 set_up()
 
 # %% [markdown]
 # ## The case
 #
-# The task is **pose estimation**. Each image shows one figure with six joints. The **ground truth**
-# gives the `(x, y)` of each joint, and says whether it is visible, that is, inside the image.
-
-# %%
-POSES = make_poses(2048, seed=1)
-POSES.images.shape, POSES.joints.shape, POSES.visible.shape
-
-# %% [markdown]
-# For each joint, the network predicts a **heatmap**: an image that is 1 at the joint and fades with
-# the distance `d`, as `exp(-d**2 / 4)`. That is 0.78 one pixel away, and 0.37 two pixels away.
-# Here is a joint in the middle of a 5×5 image.
+# Someone new to PyTorch wrote an hourglass network, borrowed a loss function, and put both in an
+# ordinary training loop. It failed on the second batch. They switched on anomaly mode, suspected
+# the borrowed loss, and after two days asked on the PyTorch forum: **why "a second time", when the
+# loop calls `backward()` once for each batch?**
+#
+# Their task was **pose estimation**. Our images show one figure with six joints. For each joint,
+# the network predicts a **heatmap**: an image that is 1 at the joint, and fades with the distance.
 
 
 # %%
@@ -50,12 +46,7 @@ def heatmaps(joints, size=32):
     return torch.exp(-(dx**2 + dy**2) / 4)
 
 
-heatmaps(torch.tensor([2.0, 2.0]), size=5).round(decimals=2)
-
-# %% [markdown]
-# So one image goes in, and six heatmaps should come out.
-
-# %%
+POSES = make_poses(2048, seed=1)
 show(
     plot_pose(POSES.images[0], POSES.joints[0], heatmaps(POSES.joints[0])),
     alt="A stick figure with six circled joints, and six heatmaps with one spot each.",
@@ -105,8 +96,6 @@ class Residual(nn.Module):
 Residual(width=16)(torch.zeros(1, 16, 32, 32)).shape
 
 # %% [markdown]
-# The shape is unchanged: 1 image, 16 channels, 32×32 pixels.
-#
 # ### One level down
 #
 # A level on the way down has two outputs: the feature map at half the size, and a `skip` at full
@@ -311,12 +300,8 @@ class PoseNet(nn.Module):
 # %% [markdown]
 # ### The loss
 #
-# For each visible joint, we take half the mean squared error of its heatmap. We average over joints
-# and images, and add up the stacks.
-#
-# By hand, for two joints with heatmaps of one pixel: predicting 0 where the target is 1 costs 0.5.
-# If the second joint is not visible, the average is 0.25. The first pixel's gradient is
-# (0 − 1) / 2 = −0.5, so an update will raise it. The second pixel's is 0.
+# For each joint inside the image, we take half the mean squared error of its heatmap. We average
+# over joints and images, and add up the stacks. `loss_at` runs one step's forward pass.
 
 
 # %%
@@ -325,24 +310,10 @@ def heatmap_loss(predictions, targets, visible):
     return 0.5 * (errors * visible).mean(dim=(1, 2)).sum()
 
 
-pixels = torch.zeros(1, 2, 1, 1, requires_grad=True)
-loss = heatmap_loss([pixels], torch.ones(1, 2, 1, 1), visible=torch.tensor([[1, 0]]))
-loss.backward()
-loss.item(), pixels.grad.flatten()
-
-# %% [markdown]
-# Each step takes a batch of eight figures. `loss_at` runs one step's forward pass.
-
-
-# %%
-def batch(step, size=8):
+def loss_at(model, step, size=8):
     rows = (step * size + torch.arange(size)) % len(POSES.images)
-    return POSES.images[rows], heatmaps(POSES.joints[rows]), POSES.visible[rows]
-
-
-def loss_at(model, step):
-    images, targets, visible = batch(step)
-    return heatmap_loss(model(images), targets, visible)
+    targets = heatmaps(POSES.joints[rows])
+    return heatmap_loss(model(POSES.images[rows]), targets, POSES.visible[rows])
 
 
 torch.manual_seed(0)
@@ -359,28 +330,99 @@ model = PoseNet(Hourglass)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
 for step in range(1, 5):
-    images, targets, visible = batch(step)
-    loss = heatmap_loss(model(images), targets, visible)
+    loss = loss_at(model, step)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
     print(f"step {step} done")
 
 # %% [markdown]
-# Step 1 is done, and step 2 fails. Read the message one phrase at a time.
+# The traceback points at `loss.backward()`, but that is only where the problem shows. The best clue
+# is the timing. Step 1 ran, and freed its saved tensors. Step 2's backward has reached one of those
+# nodes. So **a tensor from step 1 is still in use**, and we have to find it.
 #
-# | PyTorch says | It means |
-# |:--|:--|
-# | "Trying to backward through the graph a second time" | Backward reached a node of the computation graph that an earlier backward had already been through. |
-# | "Saved intermediate values of the graph are freed when you call .backward()" | That earlier backward freed the tensors that the node needs for the chain rule. |
-# | "Specify retain_graph=True if you need to backward through the graph a second time" | This is for going through one graph twice on purpose. Here, each batch should have its own graph. |
+# ## Look
 #
-# The traceback points at `loss.backward()`, but that is only where the problem shows. The best clue is
-# the timing. At step 2, this error means that **a tensor from step 1 is still in use**.
+# ### Which nodes do two steps share?
+#
+# Every node lists the nodes before it in `next_functions`. So a few lines collect a whole graph. We
+# leave out each weight's own node, `AccumulateGrad`, which has the weight as its `variable`.
+
+
+# %%
+def nodes_behind(tensor):
+    found, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node and node not in found and not hasattr(node, "variable"):
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+# %% [markdown] tags=["predict"]
+# **Predict.** We run two forward passes on a new model, with no backward. In a *correct* network,
+# how many of these nodes would be in both graphs?
+#
+# - [x] None. :: Each forward pass records new nodes. The two graphs meet only at the weights.
+# - [ ] All of them, since the layers are the same. :: A node belongs to one call of an operation,
+#   and not to the layer.
+
+# %%
+model = PoseNet(Hourglass)
+first, second = loss_at(model, step=1), loss_at(model, step=2)
+shared = nodes_behind(first) & nodes_behind(second)
+print(f"{len(shared)} of step 2's {len(nodes_behind(second))} nodes are step 1's.")
+
+# %% [markdown]
+# ### With torchviz
+#
+# Where does step 2 enter the old graph? `make_dot` draws both graphs, and names the weights that we
+# give it. We colour the shared nodes. The whole picture is far too large for this page, so the
+# course's `crop` keeps the part where `loss 2` first reaches one of them.
+
+
+# %%
+def two_steps(model, first, second):
+    names = {"loss 1": first, "loss 2": second, **dict(model.named_parameters())}
+    dot = make_dot((first, second), params=names)
+    for node in nodes_behind(first) & nodes_behind(second):
+        dot.node(str(id(node)), fillcolor="plum", xlabel="shared")
+    return dot
+
+
+show(
+    crop(two_steps(model, first, second), near=shared),
+    alt="One chain of shared nodes, from downs.0.side, leads to both losses.",
+)
+
+# %% [markdown]
+# Read upwards from `loss 2`. That is the **gradient path**, the route that `backward()` takes.
+# Above `ups.3.merge`, the path joins step 1's graph, at the
+# output of `downs.0.side`. That output is a skip.
+#
+# (`make_dot(loss, show_saved=True)` also draws each node's saved tensors. Use it before
+# `backward()`, since it raises our very error on a freed node.)
+#
+# ### Find the holder
+#
+# Something has kept step 1's skip. We call that the **holder**, which is our own word. Look through
+# the modules' attributes for a tensor whose `grad_fn` is a shared node.
+
+# %%
+for name, module in model.named_modules():
+    for attribute, value in vars(module).items():
+        for item in value if isinstance(value, list) else [value]:
+            if torch.is_tensor(item) and item.grad_fn in shared:
+                print(f"{name}.{attribute} holds a tensor of shape {tuple(item.shape)}")
+
+# %% [markdown]
+# **The holder is `self.skips`.** A tensor is more than its numbers: its `grad_fn` keeps alive the
+# graph that made it.
 #
 # ### Exercise 1: predict (2 minutes)
 #
-# What could be left from step 1? Reread `Hourglass`. Then replace `...` with the number that you
+# Why does step 2 read the old skips? Reread `Hourglass`. Then replace `...` with the number that you
 # expect this function to return, and run both cells.
 
 
@@ -426,99 +468,26 @@ check("02.1")
 # `zero_grad()` clears the `.grad` of each parameter, and nothing else.
 
 # %% [markdown]
-# ## Look
-#
-# ### With torchviz
-#
-# The whole graph has hundreds of nodes, too many to read. Two tricks make it small.
-#
-# - Autograd records only operations that depend on a trainable weight. So we freeze all weights but
-#   one, near the end of `downs[3].side`, the block that makes the last skip.
-# - We draw a tensor from the middle of the network: the output of `ups[0].merge`, which uses that
-#   skip. We catch it with a **forward hook**, a function that PyTorch calls with a layer's output.
-
-
-# %%
-def two_merges(hourglass_class):
-    hourglass = hourglass_class(width=16).requires_grad_(False)
-    weight = hourglass.downs[3].side.conv3.weight.requires_grad_()
-    merged = []
-    hourglass.ups[0].merge.register_forward_hook(lambda _, __, out: merged.append(out))
-    hourglass(torch.rand(8, 16, 32, 32))  # batch 1
-    hourglass(torch.rand(8, 16, 32, 32))  # batch 2
-    names = {"weight": weight, "batch 1": merged[0], "batch 2": merged[1]}
-    return make_dot(tuple(merged), params=names)
-
-
-# %% [markdown] tags=["predict"]
-# **Predict.** Both batches run through `downs[3].side`. How many copies of that block's nodes will
-# the picture show?
-#
-# - [ ] Two, one for each batch. :: That is what a correct network shows. Here, which entry of the
-#   list does batch 2 read?
-# - [x] One, which both batches share. :: Batch 2 runs the block too, but then reads batch 1's skip
-#   from the list. So the chain from `ConvolutionBackward0` to `AddBackward0` is batch 1's, and both
-#   outputs depend on it.
-# - [ ] None, because the block is frozen. :: One of its weights still requires a gradient, so
-#   everything after that weight is recorded.
-
-# %%
-show(two_merges(Hourglass), alt="The graphs of batch 1 and batch 2.")
-
-# %% [markdown]
-# Read upwards from each green output to the blue weight. That is the **gradient path**, the route that
-# `backward()` takes. In a correct network, the two batches' paths meet only at the weight.
-#
 # ### Through two steps
 #
-# torchviz shows which nodes are connected, but not which are freed. The course's `draw` shows both.
-# With `params=model`, it groups the nodes by layer: `downs.3.side` stands for `downs[3].side`.
-# The box above the loss lists the operations of `heatmap_loss`.
-#
-# A failed backward frees nodes too. So we start again with a new model, and stop before the error.
+# The list only grows, and `self.skips[3 - i]` always picks one of its first four entries. torchviz
+# can't show which nodes are freed, but the course's `draw` can. Move the slider, and watch
+# `skips[3]`.
 
 # %%
-torch.manual_seed(0)
-model = PoseNet(Hourglass)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-skips = model.stacks[0][1].skips  # the list in the first stack's hourglass
-
-moments = {}
+model, moments = PoseNet(Hourglass), {}
 loss = loss_at(model, step=1)
-tensors = {"loss 1": loss, "skips[3]": skips[3]}
+tensors = {"loss 1": loss, "skips[3]": model.stacks[0][1].skips[3]}
 moments["Forward 1: every layer saves tensors."] = draw(tensors, params=model)
 loss.backward()
 moments["Backward 1: the saved tensors are freed."] = draw(tensors, params=model)
-optimizer.step()
-tensors = {"skips": skips}
-moments["Update: the list still holds these nodes."] = draw(tensors, params=model)
-tensors = {"loss 2": loss_at(model, step=2), "skips[3]": skips[3]}
+tensors = {"loss 2": loss_at(model, step=2), "skips[3]": tensors["skips[3]"]}
 moments["Forward 2: `ups` reads the old skips."] = draw(tensors, params=model)
-
-# %% [markdown]
-# Move the slider through the four moments, and watch `skips[3]`.
-
-# %%
 flip_through(moments)
 
 # %% [markdown]
-# At the last moment, the gradient path from `loss 2` goes through `ups.0.merge` into step 1's
-# `downs.3.side`, whose saved tensors are freed. The thin purple arrows are the other three skips. A
-# tensor is more than its numbers: its `grad_fn` keeps alive the graph that made it.
-#
-# ### Find the holder
-#
-# After two forward passes, the list has eight entries. Which of them lead into the old graph?
-
-# %%
-for index, entry in enumerate(skips):
-    print(f"skips[{index}]: {draw(entry).freed:2} freed nodes behind it")
-
-# %% [markdown]
-# Entries 0 to 3 are from step 1. Entries 4 to 7 are from step 2, and are never read, because
-# `self.skips[3 - i]` always picks one of the first four. **The holder is `self.skips`.**
-#
-# The course's `diagnose()` does this search for you. (`suppress` hides the traceback.)
+# The course's `diagnose()` confirms it. Its `culprit` is the line to change. (`suppress` hides the
+# traceback.)
 
 # %%
 from contextlib import suppress
@@ -531,11 +500,11 @@ with suppress(RuntimeError), diagnose() as run:
 run.findings[0]
 
 # %% [markdown]
-# Start with two rows: `culprit` is the line to change, and `holder` is what keeps the old tensor.
-#
 # ## Tempting fixes
 #
-# To try fixes quickly, we put the loop in a function.
+# Setting every `.grad` to `None` is no use. `zero_grad()` does that already, and `.grad` is no part
+# of the graph. So we try what the message says, and we try `detach()`, which returns a skip's
+# numbers without their graph.
 
 
 # %%
@@ -548,34 +517,6 @@ def four_steps(model, retain_graph=False):
         optimizer.step()
 
 
-# %% [markdown]
-# ### Do what the message says
-#
-# With `retain_graph=True`, backward doesn't free the saved tensors.
-
-# %% [markdown] tags=["predict"]
-# **Predict.** Step 2's backward will now find step 1's saved tensors, among them the layers' weights.
-# What happens?
-#
-# - [ ] All four steps run. :: Between the two backward passes comes `optimizer.step()`. What does it
-#   do to the weights?
-# - [ ] The same error as before. :: Nothing is freed now, so that error can't come.
-# - [x] A different error. :: `optimizer.step()` updates the weights in place, which overwrites what
-#   step 1's nodes saved. The 16×16 tensor in the message is the weight of `downs.3.side.gate`.
-
-# %% tags=["raises-exception"]
-four_steps(PoseNet(Hourglass), retain_graph=True)
-
-# %% [markdown]
-# Step 2 still uses step 1's skips. (`AsStrided` only says that the saved tensor is a view.)
-#
-# ### Detach the skips
-#
-# `detach()` returns the same numbers without their graph. If the list holds no graph, backward
-# can't reach an old one.
-
-
-# %%
 class DetachedHourglass(Hourglass):
     def forward(self, x):
         for down in self.downs:
@@ -587,6 +528,16 @@ class DetachedHourglass(Hourglass):
 
 
 # %% [markdown] tags=["predict"]
+# **Predict.** With `retain_graph=True`, step 2's backward finds step 1's saved tensors, among them the
+# layers' weights. What happens?
+#
+# - [ ] All four steps run. :: Between the two backward passes comes `optimizer.step()`. What does it
+#   do to the weights?
+# - [ ] The same error as before. :: Nothing is freed now, so that error can't come.
+# - [x] A different error. :: `optimizer.step()` updates the weights in place, which overwrites what
+#   step 1's nodes saved.
+
+# %% [markdown] tags=["predict"]
 # **Predict.** With the skips detached, which weights get no gradient?
 #
 # - [ ] None: detaching only drops old graphs. :: It cuts this step's graph too. Some blocks reach
@@ -596,28 +547,13 @@ class DetachedHourglass(Hourglass):
 # - [ ] All those on the way down. :: `x` also goes down through the `main` blocks and back up, and
 #   that path is not cut.
 
-# %%
-for hourglass in (Hourglass, DetachedHourglass):
-    torch.manual_seed(0)
-    model = PoseNet(hourglass)
-    loss_at(model, step=1).backward()
-    print(hourglass.__name__)
-    for name, block in model.stacks[0][1].downs[0].named_children():
-        gradient = block.gate.weight.grad
-        size = None if gradient is None else f"{gradient.norm():.6f}"
-        print(f"  gradient norm of downs.0.{name}.gate.weight: {size}")
-
 # %% [markdown]
-# This is step 1, where `Hourglass` has no old skips yet, so its numbers are the right ones.
-#
-# Ask four questions of any fix. Does it run? Are the gradients right? Does memory stay flat? Does
-# `backward()` visit only what it should (here, this step's graph)? `compare` answers them,
-# by running each attempt beside a correct network from the same seed.
+# Ask four questions of any fix. `compare` answers them, by running each attempt beside a correct
+# network.
 
 # %%
 compare(
     {
-        "as built": lambda: four_steps(PoseNet(Hourglass)),
         "`retain_graph=True`": lambda: four_steps(PoseNet(Hourglass), True),
         "detach the skips": lambda: four_steps(PoseNet(DetachedHourglass)),
     },
@@ -625,8 +561,8 @@ compare(
 )
 
 # %% [markdown]
-# The detached version is the dangerous one, because it runs. But 28 weight and bias tensors never
-# learn, every batch still gets batch 1's skips, and the list still grows.
+# The detached version is the dangerous one, because it runs. But 28 weights and biases never learn,
+# every batch still gets batch 1's skips, and the list still grows.
 #
 # ## Fix
 #
@@ -661,26 +597,39 @@ class FixedHourglass(Hourglass):
         return x
 
 
-side_by_side({"Broken": two_merges(Hourglass), "Fixed": two_merges(FixedHourglass)})
-
-# %% [markdown]
-# Now each batch has its own chain of nodes, and the two meet only at the weight.
-
-# %%
-compare(
-    {"a local list": lambda: four_steps(PoseNet(FixedHourglass))},
-    reference=lambda: four_steps(package.PoseNet()),
+model = PoseNet(FixedHourglass)
+dot = two_steps(model, loss_at(model, step=1), loss_at(model, step=2))
+show(
+    crop(dot, near=[model.stacks[0][1].downs[0].side.conv1.weight]),
+    alt="Each loss has a chain of its own, and they meet only at the weights.",
 )
 
 # %% [markdown]
-# The course's package has the same network. From the same weights, the two agree.
-
+# Each step now has nodes of its own. But are the gradients right? At work you have no correct network
+# to compare with. `check_gradients` needs none: it nudges each weight, and tests whether the loss
+# changes as the gradient says. We give it the first level down, which makes a skip.
 
 # %%
+torch.manual_seed(0)
+model = PoseNet(FixedHourglass)
+four_steps(model)
+result = check_gradients(lambda: loss_at(model, 5, size=1), model.stacks[0][1].downs[0])
+assert result, "With the local list, no gradient should be wrong."
+result
+
+# %% [markdown]
+# **So why "a second time"?** The loop did call `backward()` once for each batch, but every batch read
+# batch 1's skips from a list that was never emptied, and so went back through batch 1's graph. The
+# borrowed loss was innocent.
+
+# %% tags=["test"]
+from autograd_clinic.teaching import assert_same
+
+
 def one_pass(model, loss_function):
-    images, targets, visible = batch(step=1)
-    predictions = model(images)
-    return predictions, loss_function(predictions, targets, visible)
+    predictions = model(POSES.images[:8])
+    targets = heatmaps(POSES.joints[:8])
+    return predictions, loss_function(predictions, targets, POSES.visible[:8])
 
 
 assert_same(
@@ -697,7 +646,7 @@ assert_same(
 # layout only speeds up the convolutions.
 
 # %%
-STEPS = 400
+STEPS = 300
 torch.manual_seed(0)
 trained = PoseNet(FixedHourglass).to(memory_format=torch.channels_last)
 optimizer = torch.optim.AdamW(trained.parameters(), fused=True)
@@ -705,8 +654,7 @@ schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=STEP
 
 progress = Progress(STEPS)
 for step in progress:
-    images, targets, visible = batch(step)
-    loss = heatmap_loss(trained(images), targets, visible)
+    loss = loss_at(trained, step)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -714,12 +662,9 @@ for step in progress:
     progress.plot(loss=loss.item())
 
 # %% [markdown]
-# The loss drops at once, as the network learns that most pixels are 0. It drops again when the
-# network finds the joints.
-#
 # We test on figures that it has never seen. The predicted position of a joint is the peak of its
 # heatmap. The score is **PCK** (percentage of correct keypoints): the share of visible joints within
-# 2 pixels of the ground truth. The baseline puts each joint at its average position.
+# 2 pixels of their true position. The baseline puts each joint at its average position.
 
 # %%
 test = held_out_poses()
@@ -745,12 +690,10 @@ browse(
 # %% [markdown]
 # ## Practice
 #
-# The check runs each exercise's loop, and asks the four questions.
-#
 # ### Exercise 2: repair (7 minutes)
 #
-# A U-Net is a relative of the hourglass. This small one fails at step 2. Make it train,
-# with a gradient for every weight.
+# A U-Net is a relative of the hourglass. This small one fails at step 2. Make it train, with a
+# gradient for every weight. Keep what it computes from each batch.
 
 
 # %% tags=["exercise", "any-layers"]
@@ -823,6 +766,40 @@ check("02.2")
 # Keeping the old graph doesn't help: `optimizer.step()` has overwritten the weight that it saved.
 
 # %% [markdown]
+# ### What else was wrong
+#
+# With the list mended, the asker's program would run, and still not be the network that they meant.
+# Each of their residual blocks made BatchNorm and ReLU layers in `__init__`, and `forward` never
+# called them. PyTorch doesn't mind, so look for weights with no gradient.
+
+# %%
+model = PoseNet(FixedHourglass)
+for block in [module for module in model.modules() if isinstance(module, Residual)]:
+    block.norms = nn.ModuleList(nn.BatchNorm2d(width) for width in (8, 4, 4))
+
+loss_at(model, step=1).backward()
+idle = [name for name, weight in model.named_parameters() if weight.grad is None]
+print(f"{len(idle)} tensors get no gradient, such as {idle[0]}")
+
+# %% [markdown]
+# They also built a layer inside `forward`. Exercise 3 shows what that does.
+#
+# ### The method
+#
+# When "a second time" comes at step 2:
+#
+# 1. **Find the shared nodes.** Run two forward passes, and intersect their graphs.
+# 2. **Find the holder:** the attribute or variable with a tensor whose `grad_fn` is among them.
+# 3. **Ask how long that tensor should live.** What one forward pass computes belongs in a local
+#    variable.
+# 4. **Judge the fix by its gradients.** `retain_graph=True` and `detach()` may only change the
+#    symptom.
+#
+# You are ready to try that on other programs: take [the first cases](09_your_own_code.ipynb#The-clinic)
+# of lesson 9, A to D. The next network is [3. A GRU that keeps its state](03_munkres_gru.ipynb).
+#
+# ## More practice
+#
 # ### Exercise 3: find the fault (8 minutes)
 #
 # This one raises no error, and its loss goes down. Yet one weight never changes. Find it, and
@@ -947,38 +924,7 @@ check("02.3")
 #   it without a warning.
 
 # %% [markdown]
-# ### Remember
-#
-# - "A second time" at step 2 means that a tensor from step 1 is still in use. Find its **holder**.
-# - Weights belong in `__init__`. What one forward pass computes belongs in local variables.
-# - `retain_graph=True` and `detach()` may only change the symptom. Judge a fix by its gradients.
-#
-# Next: [3. A GRU that keeps its state](03_munkres_gru.ipynb).
-#
 # ## Going further
-#
-# ### What the detach costs
-#
-# We train the detached network like the fixed one, and watch its list.
-
-# %%
-torch.manual_seed(0)
-detached = PoseNet(DetachedHourglass).to(memory_format=torch.channels_last)
-optimizer = torch.optim.AdamW(detached.parameters(), fused=True)
-schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=100)
-
-progress = Progress(100)
-for step in progress:
-    loss = loss_at(detached, step)
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    schedule.step()
-    held = sum(skip.nbytes for skip in detached.stacks[0][1].skips)
-    progress.plot(loss=loss.item(), megabytes_in_the_list=held / 1e6)
-
-# %% [markdown]
-# The loss falls, so nothing looks wrong, while the list grows by 0.7 MB at every step.
 #
 # ### At full size
 #
@@ -994,6 +940,6 @@ print(len(predictions), "predictions of shape", tuple(predictions[-1].shape))
 print(f"{sum(p.numel() for p in full_size.parameters()):,} parameters")
 
 # %% [markdown]
-# The blocks in this lesson follow a question on the PyTorch forum, and differ from the paper's,
-# which adds each skip where we concatenate it. To read on: Newell, Yang and Deng,
+# Our blocks follow the asker's, and differ from the paper's, which adds each skip where we concatenate
+# it. To read on: Newell, Yang and Deng,
 # [Stacked Hourglass Networks for Human Pose Estimation](https://arxiv.org/abs/1603.06937) (2016).

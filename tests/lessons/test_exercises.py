@@ -59,7 +59,7 @@ def names_at_each_check(lesson):
     for cell in read_source(lesson):
         if tag_of(cell) == "exercise":
             found[next(numbers)] = dict(namespace)
-        elif cell.cell_type == "code" and tag_of(cell) not in HIDDEN_CODE:
+        elif cell.cell_type == "code" and tag_of(cell) not in (*HIDDEN_CODE, "test"):
             module = ast.Module(list(filter(is_definition, statements(cell))), [])
             exec(compile(module, "<lesson>", "exec"), namespace)
     return found
@@ -326,7 +326,7 @@ def test_a_changed_helper_cannot_make_a_wrong_answer_pass(learner_at):
 @pytest.mark.parametrize("name", LESSONS)
 def test_exercise_cells_only_define_names_of_their_own(name):
     cells = [cell for cell in read_source(name) if cell.cell_type == "code"]
-    cells = [cell for cell in cells if tag_of(cell) not in HIDDEN_CODE]
+    cells = [cell for cell in cells if tag_of(cell) not in (*HIDDEN_CODE, "test")]
     exercises = [cell for cell in cells if tag_of(cell) == "exercise"]
     assert len(exercises) >= 3
     for cell in exercises:
