@@ -6,7 +6,7 @@
 # first compute one by hand, and watch PyTorch do the same. Then we cause both errors, in a few
 # lines each.
 #
-# Allow 30 minutes, and 15 more for the practice. Where you see **Predict**, click an answer before
+# Allow 45 minutes. Where you see **Predict**, click an answer before
 # you run the next cell.
 
 # %%
@@ -120,13 +120,15 @@ with torch.no_grad():
 # - [ ] Its input, `w`. :: That would work, but backward would have to compute `exp` a second time.
 # - [x] Its output. :: The output already is the derivative. Sigmoid and ReLU also save their
 #   outputs: ReLU's derivative is 1 wherever its output is positive, and 0 elsewhere.
-# - [ ] Nothing. :: Only a constant derivative, such as the 1 of `w + 1`, needs no saved tensor.
+# - [ ] Nothing. :: That is so for `w + 1`, whose derivative is 1 whatever the numbers. This one
+#   depends on `w`.
 
 # %%
 w = torch.tensor([1.0, 2.0], requires_grad=True)
 results = {
     "w + 1": w + 1,
     "w.sum()": w.sum(),
+    "w * 3": w * 3,
     "w * w": w * w,
     "w.sin()": w.sin(),
     "w.exp()": w.exp(),
@@ -134,12 +136,16 @@ results = {
     "w.relu()": w.relu(),
 }
 for text, result in results.items():
-    names = [name for name in dir(result.grad_fn) if name.startswith("_raw_saved_")]
-    print(f"{text:12} saves {[name.removeprefix('_raw_saved_') for name in names]}")
+    kept = {
+        n: getattr(result.grad_fn, f"_saved_{n}", None)
+        for n in ("self", "other", "result")
+    }
+    print(f"{text:12} saves {[name for name in kept if torch.is_tensor(kept[name])]}")
 
 # %% [markdown]
 # These are PyTorch's own names: `self` is the first input, `other` the second, and `result` the
-# output. A sum saves no tensor, and a product saves its inputs.
+# output. A sum saves no tensor. A product saves a factor if the *other* factor needs a gradient. So
+# `w * 3` saves the 3, although its derivative is a constant, and doesn't save `w`.
 #
 # ## The first error: a saved tensor is freed
 #
@@ -285,7 +291,7 @@ loss.backward()
 # | PyTorch says | It means |
 # |:--|:--|
 # | "[torch.FloatTensor []]" | The type and shape of the saved tensor. This one is a single number. |
-# | "output 0 of Add" | The best clue. For a tensor that was saved as an *input*, this is the last operation recorded on it: here our `+=`, the write itself. Older versions say `AddBackward0`. |
+# | "output 0 of Add" | "Add" is our `+=`, so the message names the write. It does that when the tensor was saved as an *input*. Older versions say `AddBackward0`. |
 # | "is at version 1; expected version 0" | The counter stood at 0 when the tensor was saved. There has been one write since. |
 #
 # When a node has saved its own *output*, as `exp` does, "output 0 of" names that node instead. The

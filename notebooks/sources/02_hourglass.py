@@ -797,7 +797,8 @@ print(f"{len(idle)} tensors get no gradient, such as {idle[0]}")
 #
 # You are ready to try that on other programs: take [the first cases](09_your_own_code.ipynb#The-clinic)
 # of lesson 9, A to D. The next network is [3. A GRU that keeps its state](03_munkres_gru.ipynb).
-#
+
+# %% [markdown]
 # ## More practice
 #
 # ### Exercise 3: find the fault (8 minutes)

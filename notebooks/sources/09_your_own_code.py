@@ -4,8 +4,8 @@
 # In your own code, nobody tells you which fault is coming. This lesson gives you a debugging method,
 # eight broken programs to try it on, and a tool to take home.
 #
-# You need [lesson 1](01_what_backward_needs.ipynb) and [lesson 2](02_hourglass.ipynb). Allow 10
-# minutes for the method, 45 for the cases and 15 for the rest.
+# You need [lesson 1](01_what_backward_needs.ipynb) and [lesson 2](02_hourglass.ipynb).
+# Allow 0 minutes. After lesson 2, you are ready for the method and the first four cases.
 
 # %%
 import copy
@@ -78,7 +78,8 @@ check("09.1")
 # error. Run again with a new model, and `print` the step. Does step 1 fail, or step 2?
 #
 # **2. Ask the question that goes with the message.** A *holder* is our word for a variable or
-# attribute that keeps a tensor, and with it a computation graph, from one step to the next.
+# attribute that keeps a tensor, and with it a computation graph, from one step to the next. If you
+# can't see one, use [lesson 2's search](02_hourglass.ipynb#Look).
 #
 # | PyTorch says | Ask | Causes |
 # |:--|:--|:--|

@@ -6,8 +6,8 @@
 #
 # Afterwards you can trace a NaN back to the operation that made it, and you know the usual sources:
 # `sqrt` and norms at zero, `torch.where`, a masked softmax, and float16. You need lessons
-# [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb). Allow 40 minutes, and 20 more for
-# the practice. In a hurry? Choose *Run > Run All Cells* and skip to [Break](#Break).
+# [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb). Allow 0 minutes.
+# In a hurry? Choose *Run > Run All Cells* and skip to [Break](#Break).
 
 # %%
 import warnings

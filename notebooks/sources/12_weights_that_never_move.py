@@ -5,8 +5,8 @@
 # turns every digit into the same blur. Some of its layers are not learning.
 #
 # Afterwards you can follow any weight from the loss to its update, and say at which link the chain
-# breaks. You need lessons [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb). Allow 40
-# minutes, and 20 more for the practice. In a hurry? Choose *Run > Run All Cells* and skip to
+# breaks. You need lessons [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb).
+# Allow 0 minutes. In a hurry? Choose *Run > Run All Cells* and skip to
 # [Break](#Break).
 
 # %%

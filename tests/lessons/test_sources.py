@@ -11,6 +11,7 @@ import pytest
 from autograd_clinic.teaching.widgets import WIDGET_VIEW
 from tools import lesson_source
 from tools.lesson_source import ROOT, lesson_names, read_source, tag_of
+from tools.lesson_time import minutes
 
 ALL = lesson_names()
 WITH_PRACTICE = [name for name in ALL if name[:2].isdigit() and name[:2] != "00"]
@@ -85,6 +86,15 @@ def test_no_assert_gives_a_prediction_away(name):
             assert "assert " not in cell.source, cell.source
         if tag_of(cell) == "claim":
             assert cell.metadata.jupyter.source_hidden
+
+
+@pytest.mark.parametrize("name", [*WITH_PRACTICE, "appendix_boxes_and_anchors"])
+def test_the_lesson_and_the_start_page_state_the_estimated_time(name):
+    wanted = minutes(stored(name))
+    assert f"Allow {wanted} minutes" in " ".join(stored(name).cells[0].source.split())
+    start_page = "".join(cell.source for cell in stored("00_start_here").cells)
+    assert re.search(rf"\({name}.ipynb\) [|(] ?{wanted} ", start_page)
+    assert wanted <= 60 or name > "07"
 
 
 @pytest.mark.parametrize("name", ALL)

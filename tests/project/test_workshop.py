@@ -56,7 +56,7 @@ def test_the_key_to_the_clinic_agrees_with_the_lesson():
     [
         (lambda: from_lessons.picture("02", "Unicorns"), "02 has no code under.*'Unicorns'"),
         (lambda: from_lessons.picture("02", "Break"), "0 cells with a picture under 'Break'"),
-        (lambda: from_lessons.picture("02", "Fix", captions=["One"]), "has 2 pictures"),
+        (lambda: from_lessons.picture("02", "Fix", captions=["A", "B"]), "has 1 pictures"),
         (lambda: from_lessons.message("02", "Break", "a unicorn"), "no 'a unicorn' to mark"),
         (lambda: from_lessons.definition("02", "Hour"), "defines no Hour"),
         (lambda: from_lessons.definition("99", "Hourglass"), "number 99"),
@@ -99,13 +99,16 @@ def test_no_slide_overflows_and_each_prints_on_a_page(page):
     assert page.evaluate(OVERFLOWING) == ["1"]
 
 
-def test_keys_turn_the_slides_which_fit_the_window(page):
+def test_keys_and_clicks_turn_the_slides_which_fit_the_window(page):
     visit(page, "slides.html")
     shown = page.locator("section:visible")
     last = page.locator("section").count()
     keys = ["ArrowLeft", "ArrowRight", "Space", "Shift+Space", "End", "ArrowRight", "ArrowLeft"]
     for key, number in zip(keys, [1, 2, 3, 2, last, last, last - 1], strict=True):
         page.keyboard.press(key)
+        assert shown.get_attribute("id") == str(number)
+    for x, number in [(20, last - 2), (1340, last - 1)]:
+        page.mouse.click(x, 10)
         assert shown.get_attribute("id") == str(number)
     for width, height in [(800, 600), (1600, 450)]:
         page.set_viewport_size({"width": width, "height": height})
