@@ -1,43 +1,44 @@
 # %% [markdown]
-# # 6. Region proposals from stale features
+# # 6. Region proposals: find the fault yourself
 #
 # We build the first stage of the detector Faster R-CNN, which proposes boxes that may contain an
 # object. Its second training step fails with **Trying to backward through the graph a second
-# time**. In this lesson, you find the cause yourself.
+# time**. This time you find the cause.
 #
-# Afterwards you can choose between two fixes for this error, by what you want to train. You need
-# lessons [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb). Allow 45 minutes, and 20
-# more for the practice. In a hurry? Choose *Run > Run All Cells* and skip to [Break](#Break).
+# You need lessons [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb). Allow 58 minutes.
+# In a hurry? Click [Break](#Break), and choose *Run > Run All Above Selected Cell*.
 
 # %%
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 
-import matplotlib.pyplot as plt
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
-from torchviz import make_dot
 
 # %%
-from autograd_clinic import diagnose, draw
+from autograd_clinic import check_gradients, diagnose, draw
 from autograd_clinic.datasets.scenes import held_out_scenes, make_scenes
 from autograd_clinic.detection.anchors import anchor_grid, anchor_shapes
-from autograd_clinic.detection.boxes import pairwise_iou, to_centres
 from autograd_clinic.detection.metrics import proposal_recall
 from autograd_clinic.models import region_proposals as package
-from autograd_clinic.teaching import Progress, assert_same, browse, check, compare
-from autograd_clinic.teaching import flip_through, set_up, show, side_by_side, table
+from autograd_clinic.models.region_proposals import IGNORED, POSITIVE, sample_anchors
+from autograd_clinic.teaching import Progress, browse, check, compare, flip_through
+from autograd_clinic.teaching import set_up, show, table
 from autograd_clinic.teaching.plots import proposals as plots
+from autograd_clinic.teaching.search import crop, make_marked_dot, shared_nodes
 
 set_up()
 
 # %% [markdown]
 # ## The case
 #
-# Each scene has up to three digits, and their true boxes are our **ground truth**. For each scene
-# we want ten **proposals**: boxes with no class, such that every digit fits well in at least one. A
-# second stage would then classify what is in each proposal.
+# Someone wrote a **region proposal network**, or RPN, and trained it on a single image. The first
+# step ran, and the second failed. They added `retain_graph=True`, as the message suggests, and still
+# got nowhere. So they asked on the PyTorch forum: **why doesn't `retain_graph=True` help, when the
+# input never changes?**
+#
+# Our scenes have up to three digits, whose true boxes are the **ground truth**. For each scene we
+# want ten **proposals**: boxes with no class, such that every digit fits well in at least one.
 #
 # Proposals start from [anchors](appendix_boxes_and_anchors.ipynb#Anchors), which are fixed boxes on
 # a grid. We put nine anchor shapes on each of 8×8 cells. That makes 576 anchors, ordered by row,
@@ -54,31 +55,12 @@ show(
 )
 
 # %% [markdown]
-# For each anchor, the network predicts five numbers. The **objectness** says whether a digit is
-# there. It is a logit: a score that a sigmoid turns into a probability. Four **offsets** say how to
-# shift and stretch the anchor so that it fits the digit.
-#
-# By hand: an anchor runs from x = 0 to 10, and the true box from 0 to 20. The centre must move by 5
-# pixels, so the shift is 0.5 anchor widths. The width must double, so the stretch is log 2 = 0.69.
-
-
-# %%
-def to_offsets(boxes, anchors):
-    """(..., 4) and (..., 4) -> (..., 4): shift x, shift y, stretch x, stretch y"""
-    boxes, anchors = to_centres(boxes), to_centres(anchors)
-    shift = (boxes[..., :2] - anchors[..., :2]) / anchors[..., 2:]
-    stretch = (boxes[..., 2:] / anchors[..., 2:]).log()
-    return torch.cat([shift, stretch], dim=-1)
-
-
-to_offsets(torch.tensor([0.0, 0, 20, 20]), anchors=torch.tensor([0.0, 0, 10, 20]))
-
-# %% [markdown]
 # ## Build
 #
-# There are two networks. The **backbone** turns an image into a **feature map**, with 32 numbers
-# for each cell. We call it `features`. The **region proposal network**, or RPN, reads the features,
-# and never sees the image.
+# There are two networks. The **backbone** turns an image into a feature map, with 32 numbers for
+# each cell. From that, the RPN predicts five numbers for each anchor. The **objectness** is a logit
+# that says whether a digit is there. Four **offsets** say how to shift and stretch the anchor so that
+# it fits the digit.
 
 # %%
 show(
@@ -89,8 +71,8 @@ show(
 # %% [markdown]
 # ### The backbone
 #
-# Its block is a convolution and a ReLU. `kaiming_normal_` picks starting weights that keep the
-# activations from shrinking at each layer.
+# Its block is a convolution and a ReLU. `kaiming_normal_` keeps the activations from shrinking at
+# each layer.
 
 
 # %%
@@ -127,10 +109,6 @@ class Backbone(nn.Module):
 Backbone()(IMAGES[:16]).shape
 
 # %% [markdown]
-# ### The RPN
-#
-# The RPN predicts the objectness and the offsets of each cell's nine anchors.
-#
 # ### Exercise 0: build the RPN (7 minutes)
 #
 # Write these steps:
@@ -141,8 +119,6 @@ Backbone()(IMAGES[:16]).shape
 #    and so on.
 # 3. Flatten both outputs so that they list the anchors in our order: by row, then column, then
 #    shape.
-#
-# The check compares shapes, values and gradients. You may skip this exercise.
 
 
 # %% tags=["exercise"]
@@ -224,7 +200,7 @@ def examples():
 # Return logits, not probabilities. The loss applies the sigmoid itself.
 
 # %% [markdown]
-# The lesson goes on with its own version, `RPN`. Run this collapsed cell.
+# Whether or not you wrote yours, run the collapsed cell. It defines the lesson's own `RPN`.
 
 
 # %% tags=["folded"]
@@ -247,72 +223,29 @@ class RPN(nn.Module):
 # %% [markdown]
 # ### The labels
 #
-# Each anchor gets a label from its overlap with the true boxes, measured by
-# [IoU](appendix_boxes_and_anchors.ipynb#IoU).
+# The course's `assign_targets` labels each anchor by its overlap with the true boxes, measured by
+# [IoU](appendix_boxes_and_anchors.ipynb#IoU), and finds its true offsets.
 #
-# - **Positive**: an IoU of 0.7 or more. The best anchor for each true box is always positive.
-# - **Negative**: an IoU under 0.3 with every true box.
-# - **Ignored**: anything in between. The loss leaves these out.
+# - **Positive** (1): an IoU of 0.7 or more, or the best anchor for a true box.
+# - **Negative** (0): an IoU under 0.3 with every true box.
+# - **Ignored** (-1): anything in between.
 
 # %%
-POSITIVE, NEGATIVE, IGNORED = 1.0, 0.0, -1.0
-
-
-def label_anchors(boxes):
-    """One scene's boxes (M, 4) -> labels (576,) and true offsets (576, 4)"""
-    if len(boxes) == 0:
-        return torch.full([len(ANCHORS)], NEGATIVE), torch.zeros_like(ANCHORS)
-    overlaps = pairwise_iou(ANCHORS, boxes)
-    overlap, nearest = overlaps.max(dim=1)
-    is_best = (overlaps == overlaps.amax(dim=0)).any(dim=1)
-    labels = torch.where(overlap < 0.3, NEGATIVE, IGNORED)
-    labels[(overlap >= 0.7) | is_best] = POSITIVE
-    return labels, to_offsets(boxes[nearest], ANCHORS)
-
-
-# %% [markdown]
-# The scenes and the anchors never change, so we label them all now.
-
-# %%
-LABELS = torch.empty(len(IMAGES), 576)
-TRUE_OFFSETS = torch.empty(len(IMAGES), 576, 4)
-for scene, (boxes, _) in enumerate(OBJECTS):
-    LABELS[scene], TRUE_OFFSETS[scene] = label_anchors(boxes)
-
-positives = ANCHORS[LABELS[2] == POSITIVE]
+LABELS, TRUE_OFFSETS = package.assign_targets(OBJECTS, ANCHORS)
 show(
-    plots.plot_positives(IMAGES[2], OBJECTS[2][0], positives),
-    alt="Three digits with their boxes, and the positive anchors.",
+    plots.plot_positives(IMAGES[2], OBJECTS[2][0], ANCHORS[LABELS[2] == POSITIVE]),
+    alt="Three digits with their boxes, and one positive anchor on each.",
 )
-assert len(positives) == 3, "This scene should have three positive anchors."
-
-# %% [markdown]
-# In this scene, only 3 of the 576 anchors are positive. To give them more weight, each step uses a
-# random sample of 256 anchors per scene. We shuffle the anchors, keep up to 128 positive ones, and
-# fill the sample with negative ones. The rest are ignored in that step.
-
-
-# %%
-def sample_anchors(labels, count=256):
-    order = torch.randperm(labels.shape[1])
-    shuffled = labels[:, order]
-    positive, negative = shuffled == POSITIVE, shuffled == NEGATIVE
-    positive &= positive.cumsum(dim=1) <= count // 2
-    negative &= negative.cumsum(dim=1) <= count - positive.sum(dim=1, keepdim=True)
-    return shuffled.where(positive | negative, IGNORED)[:, order.argsort()]
-
-
-(sample_anchors(LABELS[:4]) != IGNORED).sum(dim=1)
 
 # %% [markdown]
 # ### The loss
 #
+# Very few anchors are positive. To give them more weight, `sample_anchors` keeps them, adds random
+# negative ones until there are 256, and marks the rest as ignored.
+#
 # For every sampled anchor, we take the binary cross-entropy of its objectness. For a positive
 # anchor, we add three times the **smooth L1** loss of its offsets: the absolute error, but squared
-# near 0. Then we divide by the number of sampled anchors.
-#
-# By hand: a logit of 0 means a probability of 0.5, which costs log 2 = 0.69. Perfect offsets add
-# nothing.
+# near 0.
 
 
 # %%
@@ -327,12 +260,8 @@ def proposal_loss(logits, offsets, labels, true_offsets):
     return (objectness + 3 * box) / sampled.sum()
 
 
-perfect = torch.ones(2, 4)
-proposal_loss(torch.zeros(2), perfect, torch.tensor([POSITIVE, NEGATIVE]), perfect)
-
 # %% [markdown]
-# We also need batches. Until [Train](#Train), four batches of 16 scenes are enough. `rows` holds
-# the indices of one batch's scenes, and `loss_on` computes the RPN's loss on that batch.
+# For now, four batches of 16 scenes are enough. `rows` holds the indices of one batch's scenes.
 
 # %%
 FEW_IMAGES = IMAGES[:64]
@@ -351,7 +280,7 @@ print(loss_on(RPN(), Backbone()(IMAGES[BATCHES[0]]), BATCHES[0]))
 # %% [markdown]
 # ## Break
 #
-# Here is a training loop for the RPN. It is meant to fail.
+# This training loop is meant to fail.
 
 # %% tags=["raises-exception"]
 torch.manual_seed(0)
@@ -369,24 +298,17 @@ for step, rows in enumerate(BATCHES, start=1):
     print(f"step {step} done")
 
 # %% [markdown]
-# You know this message. Each phrase leaves you a question.
+# ### Exercise 1: diagnose (10 minutes)
 #
-# | PyTorch says | Ask |
-# |:--|:--|
-# | "Trying to backward through the graph a second time" | Which nodes are in the computation graphs of both step 1 and step 2? |
-# | "Saved intermediate values of the graph are freed when you call .backward()" | Step 1 freed their saved tensors. Which holder connects step 2 to those nodes? |
-# | "Specify retain_graph=True if you need to backward through the graph a second time" | Does the backward pass need to visit those nodes twice? Does it need to visit them at all? |
+# Find the holder with [lesson 2's method](02_hourglass.ipynb#The-method), and without `diagnose()`.
+# The failed cell's variables still exist, so work in a new cell.
 #
-# The person who asked about this on the PyTorch forum gave two more clues: the inputs never change,
-# and `retain_graph=True` didn't help.
+# 1. Keep the last loss, as `first = loss`. Then run the first three lines of the loop's body again.
+# 2. `shared_nodes(first, loss)` returns the nodes that are in both graphs.
+# 3. Look for a tensor whose `grad_fn` is among them. `vars(rpn)` gives a module's attributes by
+#    name, and `globals().copy()` gives the notebook's variables.
 #
-# ### Exercise 1: diagnose (8 minutes)
-#
-# First find the holder: the variable that keeps part of step 1's graph alive. The failed cell's
-# variables still exist, so inspect them in a new cell. Use `grad_fn`, `make_dot` or `draw`, but not
-# `diagnose()`.
-#
-# Then repair this copy of the loop, so that the RPN trains. The next section gives the answer.
+# Then repair this copy of the loop, so that the RPN trains. The answer is below.
 
 
 # %% tags=["exercise"]
@@ -407,14 +329,26 @@ def train_rpn():
 check("06.1")
 
 # %% [markdown] tags=["hint"]
-# Neither network keeps a tensor on `self`. List the tensors that are computed before the loop, and
-# read inside it.
+# Neither network keeps a tensor on `self`. Which tensors are computed before the loop, and read
+# inside it? Only one with a `grad_fn` can keep a graph alive.
 
 # %% [markdown] tags=["hint"]
-# Only a tensor with a `grad_fn` can keep a graph alive. Print it for each tensor on your list.
+# Here is the whole search. Run it straight after the failed cell.
+#
+# ```python
+# first = loss
+# logits, offsets = rpn(features[rows])
+# sample = sample_anchors(LABELS[rows])
+# loss = proposal_loss(logits, offsets, sample, TRUE_OFFSETS[rows])
+#
+# shared = shared_nodes(first, loss)
+# for name, value in globals().copy().items():
+#     if torch.is_tensor(value) and value.grad_fn in shared:
+#         print(name)
+# ```
 
 # %% [markdown] tags=["hint"]
-# Does any weight in the optimizer need a gradient from that graph? If not, don't record it.
+# Does any weight in the optimizer need a gradient from the holder's graph? If not, don't record it.
 
 # %% [markdown] tags=["solution"]
 # ```diff
@@ -475,42 +409,35 @@ check("06.1")
 # %% [markdown]
 # ## Look
 #
-# ### With torchviz
+# ### What do two steps share?
 #
-# As in lesson 2, we make the graph small enough to read. Only two weights stay trainable: the
-# backbone's last and the RPN's first. We draw the output of the RPN's first convolution for two
-# batches. `features_from` is a function that returns their features.
-
+# We run two forward passes as the loop does, and torchviz draws them with the shared nodes
+# coloured. Whose weights do they read?
 
 # %%
-def two_batches(features_from):
-    backbone, rpn = Backbone().requires_grad_(False), RPN().requires_grad_(False)
-    names = {"backbone": backbone.layers[-1][0].weight, "RPN": rpn.conv.weight}
-    for weight in names.values():
-        weight.requires_grad_()
-    first, second = (rpn.conv(features) for features in features_from(backbone))
-    names |= {"batch 1": first, "batch 2": second}
-    return make_dot((first, second), params=names)
+backbone, rpn = Backbone(), RPN()
+features = backbone(FEW_IMAGES)
+first, second = (loss_on(rpn, features[rows], rows) for rows in BATCHES[:2])
+shared = shared_nodes(first, second)
 
-
-def as_in_break(backbone):
-    features = backbone(FEW_IMAGES)
-    return features[BATCHES[0]], features[BATCHES[1]]
-
+model = nn.ModuleDict({"backbone": backbone, "rpn": rpn})
+dot = make_marked_dot(first, second, dict(model.named_parameters()))
+show(crop(dot, near=shared), alt="Both losses lead to shared nodes in the backbone.")
 
 # %% [markdown]
-# The graphs of two batches should share only the weights. Look for what else these two share.
+# The shared nodes are the backbone's. Each step's own nodes begin below them, at `IndexBackward0`,
+# which picks a batch's rows. Now we search the notebook's variables for the holder.
 
 # %%
-show(two_batches(as_in_break), alt="The graphs of batch 1 and batch 2.")
+variables = globals().items()
+tensors = {name: value for name, value in variables if torch.is_tensor(value)}
+[name for name, tensor in tensors.items() if tensor.grad_fn in shared]
 
 # %% [markdown]
-# They share the backbone's convolution and ReLU, which are in the picture only once. Each batch's
-# own nodes begin below them, at `IndexBackward0`, the node of `features[rows]`.
+# **The holder is `features`**, a plain variable. `LABELS` is computed before the loop too, but from
+# data alone, so it has no graph. The features are computed from weights.
 #
 # ### Through two steps
-#
-# We start again with new networks, and draw the whole graph at four moments before the error.
 
 # %% [markdown] tags=["predict"]
 # **Predict.** The optimizer has only the RPN's weights. Does step 1's `backward()` stop at
@@ -522,61 +449,26 @@ show(two_batches(as_in_break), alt="The graphs of batch 1 and batch 2.")
 #   computes their gradients too, and frees the backbone's nodes on the way.
 
 # %%
-torch.manual_seed(0)
-backbone, rpn = Backbone(), RPN()
-features = backbone(FEW_IMAGES)
-optimizer = torch.optim.SGD(rpn.parameters(), lr=0.1)
-
-moments, networks = {}, {"backbone": backbone, "rpn": rpn}
-
-
-def snapshot(caption, losses):
-    moments[caption] = draw({**losses, "features": features}, params=networks)
-
-
-loss = loss_on(rpn, features[BATCHES[0]], BATCHES[0])
-snapshot("Forward 1: the nodes save tensors.", {"loss 1": loss})
-loss.backward()
-snapshot("Backward 1: every node that it visits is freed.", {"loss 1": loss})
-optimizer.step()
-snapshot("Update: `features` still holds its graph.", {})
-loss = loss_on(rpn, features[BATCHES[1]], BATCHES[1])
-snapshot("Forward 2: loss 2 is built on that graph.", {"loss 2": loss})
-
-# %% [markdown]
-# Move the slider, and keep your eye on the boxes above `features`. They are the backbone's layers.
-
-# %%
+features, moments = backbone(FEW_IMAGES), {}
+roots = {"loss 1": loss_on(rpn, features[:16], BATCHES[0]), "features": features}
+moments["Forward 1: every layer saves tensors."] = draw(roots, params=model)
+roots["loss 1"].backward()
+moments["Backward 1: every node that it visits is freed."] = draw(roots, params=model)
+roots = {"loss 2": loss_on(rpn, features[16:32], BATCHES[1]), "features": features}
+moments["Forward 2: loss 2 is built on `features`."] = draw(roots, params=model)
 flip_through(moments)
 
 # %% [markdown]
-# The numbers in `features` never change, just as the forum question said. What changes is the graph
-# behind them: step 1 frees it, and the gradient path of loss 2 leads straight into it.
-#
-# ### Find the holder
-#
-# Each loss uses three tensors that were computed before the loop. `grad_fn` shows which of them has
-# a graph.
-
-# %%
-suspects = {"LABELS": LABELS, "TRUE_OFFSETS": TRUE_OFFSETS, "features": features}
-for name, tensor in suspects.items():
-    print(f"{name:12} has a graph: {tensor.grad_fn is not None}")
-
-# %% [markdown]
-# The labels and the offsets are computed from data alone, so it is safe to compute them once. The
-# features are computed from weights. **The holder is `features`**, a plain variable. `diagnose()`
-# confirms it.
+# Move the slider. The numbers in `features` never change, just as the asker said. What changes is
+# the graph behind them. `diagnose()` confirms it.
 
 # %%
 with suppress(RuntimeError), diagnose() as run:
-    backbone, rpn = Backbone(), RPN()
     features = backbone(FEW_IMAGES)
     optimizer = torch.optim.SGD(rpn.parameters(), lr=0.1)
     for rows in BATCHES:
-        loss = loss_on(rpn, features[rows], rows)
         optimizer.zero_grad()
-        loss.backward()
+        loss_on(rpn, features[rows], rows).backward()
         optimizer.step()
 
 run.findings[0]
@@ -584,8 +476,7 @@ run.findings[0]
 # %% [markdown]
 # ## Tempting fixes
 #
-# To try fixes quickly, we split the failing cell into two functions: what comes before the loop,
-# and the loop. With `both=True`, the optimizer gets the weights of both networks.
+# We split the failing cell into two functions: what comes before the loop, and the loop.
 
 
 # %%
@@ -606,9 +497,6 @@ def four_steps(backbone, rpn, features, retain=False, both=False, labels=LABELS)
         print(f"step {step} done")
 
 
-# %% [markdown]
-# ### `retain_graph=True`, from a fresh start
-
 # %% [markdown] tags=["predict"]
 # **Predict.** In lesson 2, `retain_graph=True` led to the in-place error, because the update
 # overwrote weights that the old graph had saved. What happens here, where we train only the RPN?
@@ -620,21 +508,36 @@ def four_steps(backbone, rpn, features, retain=False, both=False, labels=LABELS)
 #   optimizer doesn't update those.
 # - [ ] Still the second-backward error. :: That error needs a freed node, and now nothing is freed.
 
+# %% [markdown]
+# We also try it with both networks training. And in case the reused labels are to blame, we detach
+# them and switch on their `requires_grad`.
+
+
 # %%
-four_steps(*before_the_loop(), retain=True)
+def rpn_alone():
+    backbone, rpn, features = before_the_loop()
+    four_steps(backbone, rpn, features.detach())
+
+
+def attempt(**changes):
+    return lambda: four_steps(*before_the_loop(), **changes)
+
+
+compare(
+    {
+        "`retain_graph=True`": attempt(retain=True),
+        "the same, training both": attempt(retain=True, both=True),
+        "detach the labels": attempt(labels=LABELS.detach().requires_grad_()),
+    },
+    reference=rpn_alone,
+)
 
 # %% [markdown]
-# ### `retain_graph=True`, with the backbone in the optimizer
+# The labels had no graph, so detaching them changes nothing. `retain_graph=True` gives the right
+# gradients, but wastes a backward pass through the backbone at every step. And once the backbone
+# trains, its update overwrites weights that the old graph saved.
 #
-# This time we train both networks. This cell is meant to fail.
-
-# %% tags=["raises-exception"]
-four_steps(*before_the_loop(), retain=True, both=True)
-
-# %% [markdown]
-# Now the update overwrites weights that the old graph saved. The shape in the message belongs to
-# the backbone's last convolution. This error is useful, because `features` is **stale**: it was
-# computed from the old weights, and no update would ever change it.
+# But the first attempt did run. Why not for the asker?
 #
 # ### `retain_graph=True`, after a failed run
 #
@@ -663,39 +566,7 @@ print("Second run, with retain_graph=True:")
 four_steps(*from_further_up, retain=True)
 
 # %% [markdown]
-# In a notebook, restart the kernel before you judge a fix.
-#
-# ### Detach the labels
-#
-# People also blame the reused labels. They detach them, and switch on `requires_grad`. `compare`
-# judges that beside the other attempts. The reference is the course's RPN, on a backbone that isn't
-# trained.
-
-
-# %%
-def rpn_alone():
-    backbone = package.Backbone().requires_grad_(False)
-    four_steps(backbone, package.RegionProposalNetwork(), backbone(FEW_IMAGES))
-
-
-def attempt(**changes):
-    return lambda: four_steps(*before_the_loop(), **changes)
-
-
-compare(
-    {
-        "as built": attempt(),
-        "`retain_graph=True`": attempt(retain=True),
-        "the same, training both": attempt(retain=True, both=True),
-        "detach the labels": attempt(labels=LABELS.detach().requires_grad_()),
-    },
-    reference=rpn_alone,
-)
-
-# %% [markdown]
-# The labels had no graph, so detaching them changes nothing. `retain_graph=True` gives the right
-# gradients with flat memory, but every `backward()` visits the old graph again. That wastes time
-# now, and it fails as soon as you train the backbone.
+# What is freed stays freed. In a notebook, restart the kernel before you judge a fix.
 #
 # ## Fix
 #
@@ -723,22 +594,6 @@ def frozen_steps(backbone, rpn):
 frozen_steps(Backbone(), RPN())
 
 # %% [markdown]
-# Here is torchviz's picture again, before and after this fix.
-
-
-# %%
-def without_a_graph(backbone):
-    with torch.no_grad():
-        return as_in_break(backbone)
-
-
-side_by_side(
-    {"Broken": two_batches(as_in_break), "Frozen": two_batches(without_a_graph)}
-)
-
-# %% [markdown]
-# The backbone's nodes are gone. The two batches share only the RPN's weight.
-#
 # ### Yes: fine-tune it
 #
 # To **fine-tune** the backbone is to train it along with the RPN. Then its features change with
@@ -753,138 +608,66 @@ side_by_side(
 # +    logits, offsets = rpn(backbone(IMAGES[rows]))
 # ```
 
-
 # %%
-def fine_tuning_steps(backbone, rpn):
-    optimizer = torch.optim.SGD([*backbone.parameters(), *rpn.parameters()], lr=0.1)
-    for step, rows in enumerate(BATCHES, start=1):
-        loss = loss_on(rpn, backbone(IMAGES[rows]), rows)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        print(f"step {step} done")
+torch.manual_seed(0)
+backbone, rpn = Backbone(), RPN()
+first, second = (loss_on(rpn, backbone(IMAGES[rows]), rows) for rows in BATCHES[:2])
 
-
-fine_tuning_steps(Backbone(), RPN())
-
-# %% [markdown]
-# And here is the picture for this fix.
-
-
-# %%
-def in_each_step(backbone):
-    return backbone(IMAGES[BATCHES[0]]), backbone(IMAGES[BATCHES[1]])
-
-
-show(two_batches(in_each_step), alt="Each batch has its own backbone nodes.")
-
-# %% [markdown]
-# Now each batch has its own backbone nodes, and again the two share only weights.
-#
-# ### Which gradients does each fix compute?
-#
-# We run each loop, and print the norm of the last gradient in two layers.
-
-# %%
-norms = []
-for fix, steps in {"frozen": frozen_steps, "fine-tuned": fine_tuning_steps}.items():
-    torch.manual_seed(0)
-    backbone, rpn = Backbone(), RPN()
-    with redirect_stdout(None):  # hides "step 1 done"
-        steps(backbone, rpn)
-    grads = backbone.layers[6][0].weight.grad, rpn.conv.weight.grad
-    norms.append([fix, *(None if g is None else f"{g.norm():.4f}" for g in grads)])
-
-table(["", "gradient of `backbone.layers.6`", "gradient of `rpn.conv`"], norms)
-
-# %% [markdown]
-# With the frozen fix, no gradient path leads to the backbone, so its `.grad` stays `None`. If you
-# meant to train it, no error will tell you.
-#
-# ### What a step costs
-#
-# PyTorch's `FlopCounterMode` counts the arithmetic operations in the convolutions, forward and
-# backward.
-
-# %% [markdown] tags=["predict"]
-# **Predict.** Which step needs more arithmetic: fine-tuning both networks, or training only the RPN
-# with `retain_graph=True`?
-#
-# - [ ] Fine-tuning, because it also runs the backbone forward. :: It does run the backbone, but
-#   only for the 16 scenes of one batch. How many scenes are in the retained graph?
-# - [x] `retain_graph=True` :: The retained graph covers all 64 scenes in `features`, and every
-#   `backward()` goes through all of it. So a step needs nearly six times the arithmetic of a frozen
-#   one, against three times for fine-tuning. And its cost grows with the data set.
-
-
-# %%
-def cost(way):
-    backbone, rpn, features = before_the_loop()
-    rows = BATCHES[0]
-    with FlopCounterMode(display=False) as counter:
-        if way == "frozen":
-            loss_on(rpn, features.detach()[rows], rows).backward()
-        elif way == "fine-tuned":
-            loss_on(rpn, backbone(IMAGES[rows]), rows).backward()
-        else:
-            loss_on(rpn, features[rows], rows).backward(retain_graph=True)
-    return counter.get_total_flops() / 1e9
-
-
-costs = {way: cost(way) for way in ("frozen", "fine-tuned", "`retain_graph=True`")}
-table(["", "billions of operations in one step"], list(costs.items()))
-
-# %% tags=["claim"]
-assert [round(one / costs["frozen"]) for one in costs.values()] == [1, 3, 6], (
-    "The three ways should cost about 1, 3 and 6 times the frozen one."
+model = nn.ModuleDict({"backbone": backbone, "rpn": rpn})
+dot = make_marked_dot(first, second, dict(model.named_parameters()))
+show(
+    crop(dot, near=[backbone.layers[6][0].weight], rows=6),
+    alt="Each loss has backbone nodes of its own, and none is shared.",
 )
 
 # %% [markdown]
-# ### The same as the package
-#
-# The networks, the labels and the loss that you built are the ones in the course's package. Given
-# the same weights, they compute the same output and gradients.
-
+# The two graphs now meet only at the weights. We check their gradients on one scene.
 
 # %%
-def my_pass(model):
+image, targets = IMAGES[2:3], (LABELS[2:3], TRUE_OFFSETS[2:3])
+result = check_gradients(lambda: proposal_loss(*rpn(backbone(image)), *targets), model)
+assert result, "With the backbone inside the step, no gradient should be wrong."
+result
+
+# %% [markdown]
+# **So why didn't `retain_graph=True` help?** The feature map never changed, but it held the
+# backbone's graph, and most likely an earlier run had already freed that graph for good. A feature
+# map that is meant to stay the same needs no graph at all, so compute it under `no_grad`.
+
+# %% tags=["test"]
+from autograd_clinic.teaching import assert_same
+
+
+def one_pass(model, loss_function):
     outputs, sample = model(IMAGES[:16]), sample_anchors(LABELS[:16])
-    return outputs, proposal_loss(*outputs, sample, TRUE_OFFSETS[:16])
-
-
-def their_pass(model):
-    labels, true_offsets = package.assign_targets(OBJECTS.select(range(16)), ANCHORS)
-    outputs, sample = model(IMAGES[:16]), package.sample_anchors(labels)
-    return outputs, package.proposal_loss(*outputs, sample, true_offsets)
+    return outputs, loss_function(*outputs, sample, TRUE_OFFSETS[:16])
 
 
 assert_same(
     nn.Sequential(Backbone(), RPN()),
     nn.Sequential(package.Backbone(), package.RegionProposalNetwork()),
-    my_pass,
-    their_pass,
+    lambda mine: one_pass(mine, proposal_loss),
+    lambda theirs: one_pass(theirs, package.proposal_loss),
 )
 
 # %% [markdown]
 # ## Train
 #
-# We train both ways, from the same starting weights, on all 2,000 scenes. `features_of` is a
-# function that returns a batch's features.
+# We train both ways, from the same starting weights, on all 2,000 scenes.
 
 
 # %%
 def new_model():
     torch.manual_seed(0)
-    # This memory layout only makes the convolutions quicker.
     return nn.Sequential(Backbone(), RPN()).to(memory_format=torch.channels_last)
 
 
-def train(rpn, features_of, parameters, rate, steps=800):
+def train(rpn, features_of, parameters, rate, size, steps=700):
     optimizer = torch.optim.AdamW(parameters, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, total_steps=steps)
     progress = Progress(steps)
     for _ in progress:
-        rows = torch.randint(len(IMAGES), (16,))
+        rows = torch.randint(len(IMAGES), (size,))
         loss = loss_on(rpn, features_of(rows), rows)
         optimizer.zero_grad()
         loss.backward()
@@ -894,87 +677,64 @@ def train(rpn, features_of, parameters, rate, steps=800):
 
 
 # %% [markdown]
-# First with a frozen backbone. We compute the features once, 16 scenes at a time to save memory. In
-# practice, a frozen backbone is pretrained on another task. Ours keeps its random weights.
+# First with a frozen backbone. In practice it would be pretrained on another task, but ours keeps its
+# random weights.
 
 # %%
-frozen = new_model()  # [0] is the backbone, and [1] is the RPN
-all_features = torch.empty(len(IMAGES), 32, 8, 8, memory_format=torch.channels_last)
+frozen = new_model()
+backbone, rpn = frozen
+cached = torch.empty(len(IMAGES), 32, 8, 8, memory_format=torch.channels_last)
 with torch.no_grad():
     for part in torch.arange(len(IMAGES)).split(16):
-        all_features[part] = frozen[0](IMAGES[part])
+        cached[part] = backbone(IMAGES[part])
 
-train(frozen[1], lambda rows: all_features[rows], frozen[1].parameters(), rate=2e-2)
-all_features = None  # releases 16 MB
+train(rpn, lambda rows: cached[rows], rpn.parameters(), rate=0.02, size=16)
 
 # %% [markdown]
-# Then with fine-tuning, for the same number of steps.
+# Fine-tuning also runs the backbone, so each scene costs two or three times as much. We halve the
+# batch.
 
 # %%
 tuned = new_model()
-train(tuned[1], lambda rows: tuned[0](IMAGES[rows]), tuned.parameters(), rate=1e-2)
+backbone, rpn = tuned
+train(rpn, lambda rows: backbone(IMAGES[rows]), tuned.parameters(), rate=0.01, size=8)
 
 # %% [markdown]
-# We test on scenes with digits that neither model has seen. `propose` moves each anchor by its
-# offsets, drops duplicates with [non-maximum suppression](appendix_boxes_and_anchors.ipynb#NMS),
-# and keeps the ten boxes with the highest objectness.
-#
-# The metric is **recall**: the fraction of digits that some proposal covers with an IoU of 0.7 or
-# more.
+# We test on digits that neither has seen. `propose` moves each anchor by its offsets,
+# [drops duplicates](appendix_boxes_and_anchors.ipynb#NMS), and keeps the ten boxes with the highest
+# objectness. The score is **recall**: the share of digits that some proposal covers with an IoU of
+# 0.7 or more.
 
 # %%
 test = held_out_scenes()
-models = {"untrained": new_model(), "frozen": frozen, "fine-tuned": tuned}
-proposals = {name: [] for name in models}
-parts = test.images.split(50)
-for i in Progress(len(parts), "Proposing"):
-    for name, model in models.items():
-        with torch.no_grad():
-            proposals[name] += package.propose(*model(parts[i]), ANCHORS)
+networks = {"untrained": new_model(), "frozen": frozen, "fine-tuned": tuned}
+found = {name: [] for name in networks}
+for name, network in networks.items():
+    with torch.no_grad():
+        for images in test.images.split(16):
+            found[name] += package.propose(*network(images), ANCHORS)
 
-recall = {name: proposal_recall(proposals[name], test.objects) for name in models}
+recall = {name: proposal_recall(found[name], test.objects) for name in found}
 table(["", "recall at IoU 0.7"], list(recall.items()))
 worst = min(recall["frozen"], recall["fine-tuned"])
-assert worst >= 0.8, "The target is 0.80. Did each training run to its end?"
-assert recall["frozen"] < recall["fine-tuned"], "Did fine-tuning finish?"
+assert worst >= 0.8, "The target is 0.80. Did the training run to its end?"
+assert recall["frozen"] < recall["fine-tuned"], "Did fine-tuning run to its end?"
 
 # %% [markdown]
-# Both meet our target of 0.80. Even random features are enough to find ink on a quiet background.
-# But fine-tuning is ahead. Does it find more digits, or fit them better? To see, we vary the IoU
-# that a proposal needs.
-
-# %%
-ious = torch.linspace(0.5, 0.95, 10).tolist()
-curves = {
-    name: [proposal_recall(found, test.objects, iou) for iou in ious]
-    for name, found in proposals.items()
-}
-figure, axes = plt.subplots()
-for (name, curve), colour in zip(curves.items(), ["grey", "C0", "C1"]):
-    axes.plot(ious, curve, "o-", color=colour, label=name)
-axes.set(xlabel="the IoU that a proposal needs", ylabel="recall", ylim=(0, 1.05))
-figure.legend(loc="outside right upper", reverse=True)
-show(figure, alt="Recall falls as the IoU rises, later for the fine-tuned backbone.")
-assert curves["frozen"][0] > 0.95, "Did both trainings finish?"
-assert curves["fine-tuned"][6] > curves["frozen"][6] + 0.1, "Did fine-tuning finish?"
-
-# %% [markdown]
-# At an IoU of 0.5, both find nearly every digit. At 0.8, fine-tuning is well ahead: its boxes fit
-# better. Browse the scenes. The ten proposals are grey, and the best for each digit is orange.
+# Even random features are enough to find ink on a quiet background, but fine-tuning is ahead.
+# Below, the ten proposals are grey, and the best for each digit is orange.
 
 
 # %%
 def plot_scene(i):
-    found = {name: proposals[name][i] for name in ("frozen", "fine-tuned")}
-    return plots.plot_proposals(test.images[i], test.objects[i][0], found)
+    proposals = {name: found[name][i] for name in ("frozen", "fine-tuned")}
+    return plots.plot_proposals(test.images[i], test.objects[i][0], proposals)
 
 
 browse(32, plot_scene, alt="A held-out scene, and the proposals of both networks.")
 
 # %% [markdown]
 # ## Practice
-#
-# Each cell below only defines code, and its check runs it.
 #
 # ### Exercise 2: predict (3 minutes)
 #
@@ -1028,6 +788,31 @@ check("06.2")
 # Neither line writes into a tensor, and the optimizer has only the RPN's weights.
 
 # %% [markdown]
+# ### What else was wrong
+#
+# The asker's RPN had no ReLU, and its batch size was fixed at 1. It also flattened its outputs with
+# `view`, and no `permute`. The shapes come out right, so PyTorch doesn't mind. To see the harm, we
+# fill an output with each cell's own number, and flatten it both ways.
+
+# %%
+cells = torch.arange(64).view(1, 1, 8, 8).repeat(1, 9, 1, 1)
+misplaced = cells.view(-1) != cells.permute(0, 2, 3, 1).flatten()
+print(f"{misplaced.sum()} of 576 anchors get their objectness from another cell.")
+
+# %% [markdown]
+# ### Remember
+#
+# - A tensor that is computed from trainable weights before the loop is a **holder** of its graph,
+#   even if its numbers never change.
+# - If those weights are frozen, compute it under `no_grad`. If they should learn, compute it in
+#   every step.
+# - A freed graph stays freed when you run a cell again. Restart the kernel before you judge a fix.
+#
+# You have finished the six main lessons. Take the [exit test](exit_test.ipynb), or go on to
+# [7. Two losses, one graph](07_two_losses.ipynb).
+#
+# ## More practice
+#
 # ### Exercise 3: choose and repair (8 minutes)
 #
 # Another model in use shares the early layers of this backbone, so they must not change. The
@@ -1107,9 +892,8 @@ check("06.3")
 # %% [markdown]
 # ### Exercise 4: find the faults (9 minutes)
 #
-# This RPN has one convolution for all five numbers. It ran for its author, who fed it one scene at
-# a time. It has three faults, and only one of them raises an error. Compare it with
-# [our RPN](#The-RPN), and mend all three in `forward`, for any number of scenes.
+# This RPN has one convolution for all five numbers, and the asker's three other faults. Only one of
+# them raises an error. Mend all three in `forward`, for any number of scenes.
 
 
 # %% tags=["exercise"]
@@ -1200,8 +984,6 @@ def comparisons():
 
 # %% [markdown]
 # ### Quiz
-#
-# Click the answer that you think is right.
 
 # %% [markdown] tags=["quiz"]
 # **1. Which of these is safe to compute once, before the loop?**
@@ -1235,62 +1017,21 @@ def comparisons():
 #   them. That error needs the old graph, as with `retain_graph=True`.
 
 # %% [markdown]
-# ### Remember
-#
-# - A tensor that is computed from trainable weights before the loop is a **holder** of its graph,
-#   even if its numbers never change.
-# - If those weights are frozen, compute it under `no_grad`. If they should learn, compute it in
-#   every step.
-# - A freed graph stays freed when you run a cell again. Restart the kernel before you judge a fix.
-#
-# You have finished the six main lessons. Take the [exit test](exit_test.ipynb), or go on to
-# [7. Two losses, one graph](07_two_losses.ipynb).
-#
 # ## Going further
-#
-# ### `no_grad` is not `eval`
-#
-# Many backbones contain BatchNorm, which keeps a running mean of its inputs. Does `no_grad` freeze
-# that mean too?
-
-# %%
-for mode in ("train", "eval"):
-    norm = nn.BatchNorm2d(1).train(mode == "train")
-    with torch.no_grad():
-        norm(FEW_IMAGES)
-    print(f"in {mode} mode, the running mean moved: {norm.running_mean.item() != 0}")
-
-# %% [markdown]
-# It doesn't. `no_grad` stops autograd from recording a graph, and `eval()` stops the running
-# statistics from changing. To freeze such a backbone, you need both. And with random data
-# augmentation, even a frozen backbone's features change at every step. Then compute them inside the
-# loop, still under `no_grad`.
 #
 # ### At full size
 #
-# The RPN in the forum question reads a 28×28 feature map with 256 channels, and has 512 hidden
-# channels. On the `meta` device, tensors have shapes but no numbers, so we can try that size
-# without using memory.
+# The asker's RPN reads a 28×28 feature map with 256 channels. We try that size on the `meta` device.
 
 # %%
 with torch.device("meta"):
-    big_features = Backbone(width=256, channels=3)(torch.zeros(1, 3, 224, 224))
-    big_rpn = RPN(width=256, hidden=512)
-    big_logits, big_offsets = big_rpn(big_features)
-
-print("features:", tuple(big_features.shape))
-print("logits:  ", tuple(big_logits.shape))
-print("offsets: ", tuple(big_offsets.shape))
-print(f"{sum(p.numel() for p in big_rpn.parameters()):,} parameters in the RPN")
+    full_size = RPN(width=256, hidden=512)
+    print([tuple(output.shape) for output in full_size(torch.zeros(1, 256, 28, 28))])
+print(f"{sum(p.numel() for p in full_size.parameters()):,} parameters")
 
 # %% [markdown]
-# The question on the forum doesn't show its backbone, so ours is a stand-in. We can only guess why
-# `retain_graph=True` didn't help there: an earlier run may have freed the graph.
-#
-# The paper starts from a large backbone, trained on ImageNet. In training it leaves out the anchors
-# that cross the image's edge, and it weighs the two losses about equally. It uses both of our
-# fixes: its first round of training fine-tunes the backbone, and its third trains the RPN on a
-# frozen one.
+# The question doesn't show its backbone, so ours is a stand-in. If yours has BatchNorm, freeze it with
+# `eval()` as well: `no_grad` doesn't stop the running statistics from changing.
 #
 # To read on: Ren, He, Girshick and Sun,
 # [Faster R-CNN: Towards Real-Time Object Detection with Region Proposal Networks](https://arxiv.org/abs/1506.01497) (2015).
