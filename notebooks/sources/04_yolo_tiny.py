@@ -5,7 +5,7 @@
 # ourselves, as a custom `autograd.Function`. You will learn what such a `backward` must compute, how
 # it goes wrong, and how to prove it right.
 #
-# You need lessons [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb). Allow 59 minutes.
+# You need lessons [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb). Allow 58 minutes.
 # In a hurry? Click [Break](#Break), and choose *Run > Run All Above Selected Cell*.
 
 # %%
@@ -13,7 +13,7 @@ import warnings
 from contextlib import suppress
 
 import torch
-from torch import nn
+from torch import nn, optim
 from torchviz import make_dot
 
 # %%
@@ -209,8 +209,8 @@ YoloTiny()(SCENES.images[:4]).shape
 # and a **factor** $f$ that says how much its error counts. In a batch of $N$ images, it adds
 # $f\,(o - t)^2 / N$ to the loss, so the derivative is $2f\,(o - t) / N$.
 #
-# `target_and_factor` applies [YOLO's rules](#Targets-and-factors). Its results are constants to
-# autograd.
+# `target_and_factor` works out $t$ and $f$ by [YOLO's rules](#Targets-and-factors). Autograd treats
+# both as constants.
 
 
 # %%
@@ -226,6 +226,11 @@ def plain_loss(output, truth):
     return squared_error(output, *target_and_factor(output, truth))
 
 
+# %% [markdown]
+# `loss_at` runs one step's forward pass. A *criterion* is PyTorch's word for a loss function.
+
+
+# %%
 def batch(step, size=4):
     rows = (step * size + torch.arange(size)) % len(TRUTH)
     return SCENES.images[rows], TRUTH[rows]
@@ -251,13 +256,15 @@ loss_at(YoloTiny(), plain_loss, step=1)
 # `backward` receives a vector, `grad_output`: the gradient of the loss with respect to $y$. By the
 # chain rule, the gradient with respect to $x$ is that vector times the Jacobian. So every `backward`
 # is a **vector-Jacobian product**. It returns one for each input, or `None` if none is needed.
+#
+# `forward` saves what `backward` will need on `ctx`, the **context**. We run it through `apply`.
 
 
 # %%
 class Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx, matrix, x):
-        ctx.save_for_backward(matrix)  # ctx, the context, is new at each call
+        ctx.save_for_backward(matrix)
         return matrix @ x
 
     @staticmethod
@@ -282,13 +289,12 @@ y = Product.apply(torch.tensor([[1.0, 2, 3], [4, 5, 6]]), x)
 x.grad
 
 # %% [markdown]
-# We call `apply`, never `forward` itself. And a `backward` seldom builds its Jacobian, which would be
-# huge: it only needs a formula for the product. A loss has one output, so its `grad_output` is one
-# number, and the product is `grad_output * derivative(...)`.
+# A `backward` seldom builds its Jacobian, which would be huge. It only needs a formula for the product.
+# A loss has one output, so its `grad_output` is one number, which multiplies `derivative`.
 #
 # ## Break
 #
-# The asker wrote their Function as everyone did then: like a module, with `self`, and with one
+# The asker wrote their Function in the style of the time: like a module, with `self`, and with one
 # instance for the whole run. This cell is meant to fail.
 
 
@@ -310,7 +316,8 @@ LegacyLoss()(torch.ones(1), torch.zeros(1), torch.ones(1))
 # the node** in the graph. One instance meant one node for all steps.
 #
 # To see what the asker saw, we have to imitate that. `OldCriterion` runs their two methods, and gives
-# `backward` the same node as `self` at every step. (*Criterion* is PyTorch's word for a loss function.)
+# `backward` the same node as `self` at every step: the node of the first loss. You would
+# never write this yourself.
 
 
 # %%
@@ -334,7 +341,7 @@ class OldCriterion:
 
 
 # %% [markdown]
-# Here is an ordinary training loop. It too is meant to fail.
+# Here is an ordinary training loop. It is meant to fail, at step 2.
 
 
 # %% tags=["raises-exception"]
@@ -368,8 +375,8 @@ for name, value in vars(second.grad_fn).items():
     print(f"Is the attribute {name!r} step 1's node?", value is first.grad_fn)
 
 # %% [markdown]
-# The graphs share nothing, and yet step 2's node can reach step 1's. torchviz draws only the edges that
-# autograd follows, so we add that link ourselves. We crop the picture to the last layer.
+# In our imitation the graphs share nothing, and yet step 2's node can reach step 1's. torchviz draws
+# only the edges that autograd follows, so we add that link ourselves.
 
 
 # %%
@@ -394,12 +401,12 @@ draw(losses, params=model, notes={losses["loss 1"].grad_fn: "step 2 reads this n
 
 # %% [markdown]
 # Nothing: `backward()` frees what a custom node saved, like any other's. `diagnose()` confirms that
-# this is the node that step 2 reads.
+# step 2 reads this node, as `self`.
 
 # %%
 with suppress(RuntimeError), diagnose() as run:
     four_steps(OldCriterion())
-run.findings[0]
+print(run.findings[0])
 
 # %% [markdown]
 # ## Tempting fixes
@@ -421,6 +428,8 @@ compare(
 )
 
 # %% [markdown]
+# The error is gone, and the network now learns from the wrong numbers.
+#
 # ## Fix
 #
 # ### Exercise 2: finish the port (6 minutes)
@@ -555,7 +564,7 @@ def comparisons():
 # ### One call, one context
 #
 # Today, **`ctx` is the node**, and each `apply` makes a new one. So the port is small: make the
-# methods static, write `ctx` for `self`, and keep nothing between calls.
+# methods static, write `ctx` for `self`, and call `apply` on the class. Then it simply runs.
 #
 # ```diff
 # -    def backward(self, grad_output):
@@ -610,8 +619,8 @@ result
 
 # %% [markdown]
 # **So why did only the first backward work?** The asker's one instance was the node, and step 1's
-# backward freed its saved tensors. Step 2 came back to the same node, where today each call gets its
-# own.
+# backward freed its saved tensors. Step 2 came back to that same node, whereas today each call gets
+# its own.
 
 # %% tags=["test"]
 from autograd_clinic.teaching import assert_same
@@ -630,7 +639,8 @@ assert_same(
     lambda theirs: one_pass(theirs, package.yolo_loss),
 )
 
-# What the text says of nodes, and of the confidence target.
+# What the text says of step 1, of nodes, and of the confidence target.
+loss_at(YoloTiny(), OldCriterion(), step=1).backward()
 losses = [loss_at(YoloTiny(), yolo_loss, step) for step in (1, 2)]
 assert losses[0].grad_fn is not losses[1].grad_fn, "Each call should have its own node."
 torch.manual_seed(0)
@@ -641,7 +651,7 @@ assert not torch.autograd.gradcheck(yolo_loss, inputs, raise_exception=False), (
 )
 
 # %% [markdown]
-# ### What goes wrong today
+# ## What goes wrong today
 #
 # This Function is in today's style, and raises no error. It has two common mistakes. Can you see them?
 
@@ -674,7 +684,8 @@ torch.autograd.gradcheck(HastyLoss.apply, (output, target, factor))
 # %% [markdown]
 # **It also keeps its tensors as an attribute of `ctx`.** PyTorch checks a tensor's version only if it
 # went through `save_for_backward`. Suppose that we refill the target's buffer before the backward
-# pass. The right gradient is still 4.
+# pass. The right gradient is still 4. (`torch.autograd.grad` returns a gradient, where `backward()`
+# would add it to `.grad`.)
 
 # %% tags=["raises-exception"]
 for function in (HastyLoss, YoloLoss):
@@ -692,15 +703,15 @@ for function in (HastyLoss, YoloLoss):
 # Every gradient in this run passes through the `backward` that we wrote.
 
 # %%
-STEPS = 800
+STEPS = 620
 torch.manual_seed(0)
 trained = YoloTiny().to(memory_format=torch.channels_last)
-optimizer = torch.optim.AdamW(trained.parameters(), fused=True)
-schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=STEPS)
+optimizer = optim.AdamW(trained.parameters(), fused=True)
+schedule = optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, STEPS, max_momentum=0.85)
 
 progress = Progress(STEPS)
 for step in progress:
-    images, truth = batch(step, size=8)
+    images, truth = batch(step, size=12)
     loss = yolo_loss(trained(images), truth)
     optimizer.zero_grad()
     loss.backward()
@@ -828,7 +839,7 @@ should_rise = target_and_factor(clipped, TRUTH[:16])[0] > clipped
 print(f"share stuck at 0: {(clipped[should_rise] == 0).float().mean():.2f}")
 
 # %% [markdown]
-# The paper's last layer has no activation, and neither has ours.
+# Those outputs get no push towards their targets. The paper's last layer has no activation, and neither has ours.
 #
 # ### Remember
 #
@@ -1018,6 +1029,9 @@ check("04.4")
 # ## Going further
 #
 # ### Targets and factors
+#
+# A box is the x and y of its centre, and the square roots of its width and height. The roots make an
+# error of one pixel cost more in a small box than in a large one.
 #
 # A cell predicts two boxes. If it contains a digit's centre, the box that overlaps the digit more
 # is **responsible** for it. Overlap is measured by [IoU](appendix_boxes_and_anchors.ipynb#IoU).
