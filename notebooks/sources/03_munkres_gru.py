@@ -1,107 +1,71 @@
 # %% [markdown]
 # # 3. A GRU that keeps its state
 #
-# We build a recurrent network that pairs workers with jobs. Its first training step works. Its
-# second fails with **Trying to backward through the graph a second time**, and this time no list
-# is growing.
+# We build a recurrent network that pairs workers with jobs. Its second training step fails with
+# **Trying to backward through the graph a second time**. Two different changes stop that error, and
+# you will learn which one a task needs.
 #
-# Two different changes make the error go away, and you will learn which one a task needs. You need
-# [lesson 2](02_hourglass.ipynb). Allow 40 minutes, and 30 more for the exercises. In a hurry?
-# Choose *Run > Run All Cells* and skip to [Break](#Break).
+# You need [lesson 2](02_hourglass.ipynb). Allow 58 minutes. In a hurry? Click [Break](#Break), and
+# choose *Run > Run All Above Selected Cell*.
 
 # %%
-import copy
-import time
 from contextlib import suppress
 
 import torch
 import torch.nn.functional as F
-from matplotlib.figure import Figure
 from torch import nn
-from torchviz import make_dot
 
 # %%
-from autograd_clinic import diagnose, draw
+from autograd_clinic import check_gradients, diagnose, draw
 from autograd_clinic.datasets.costs import held_out_costs, make_costs
 from autograd_clinic.models import munkres as package
-from autograd_clinic.teaching import Progress, assert_same, browse, check, compare
-from autograd_clinic.teaching import flip_through, set_up, show, side_by_side, table
-from autograd_clinic.teaching.plots.costs import plot_matrices, plot_munkres_net
+from autograd_clinic.teaching import Progress, browse, check, compare
+from autograd_clinic.teaching import set_up, show, table
+from autograd_clinic.teaching.plots import costs as plots
+from autograd_clinic.teaching.saved import saved_megabytes
+from autograd_clinic.teaching.search import crop, make_marked_dot, shared_nodes
 
 set_up()
 
 # %% [markdown]
 # ## The case
 #
-# In a **cost matrix**, each row is a worker and each column is a job. An **assignment** gives each
-# worker a job of their own. We want the cheapest one.
+# Someone was training a recurrent network, and met this error at the second batch. They called a
+# `detach_()` method of their own at every batch, to no effect. Then they added `retain_graph=True`,
+# and asked on the PyTorch forum: **why does it now run for a few iterations, and then out of
+# memory?**
 #
-# | | job A | job B |
-# |:--|:--|:--|
-# | worker 1 | 0.1 | 0.2 |
-# | worker 2 | 0.3 | 0.9 |
-#
-# By hand: the **greedy** method takes the cheapest pair first. That is 0.1, which leaves 0.9, for a
-# total of 1.0. The other assignment costs 0.2 + 0.3 = 0.5. The Hungarian algorithm, also named
-# after Munkres, always finds the cheapest. SciPy has a solver that does the same.
+# Their task was **assignment**. In a cost matrix, each row is a worker and each column is a job. We
+# want to give every worker a different job, at the lowest total cost. The Hungarian (or Munkres)
+# algorithm finds those pairs, our **ground truth**, but gives no gradient. A network that imitates it
+# does.
 
 # %%
-from scipy.optimize import linear_sum_assignment
-
-workers, jobs = linear_sum_assignment([[0.1, 0.2], [0.3, 0.9]])
-for worker, job in zip(workers, jobs):
-    print(f"worker {worker + 1} gets job {'AB'[job]}")
-
-# %% [markdown]
-# Why train a network, then? Because the solver's answer has no gradient. A video tracker that
-# pairs boxes with objects can't learn through the solver, but it can through a network that
-# imitates it.
-#
-# Our data are independent random 4×4 matrices. The solver gives the **ground truth**: 1 for each
-# chosen pair, and 0 elsewhere.
-
-# %%
-COSTS = make_costs(64_000, seed=1)
-show(
-    plot_matrices(
-        COSTS.matrices[0], COSTS.chosen[0], {"ground truth": COSTS.chosen[0]}
-    ),
-    alt="A 4 by 4 cost matrix, and its ground truth: one 1 in each row and column.",
-)
+MATRICES, CHOSEN = make_costs(8, seed=1)
+figure = plots.plot_matrices(MATRICES[0], CHOSEN[0], {"ground truth": CHOSEN[0]})
+show(figure, alt="A cost matrix, and its ground truth: one 1 in each row and column.")
 
 # %% [markdown]
 # ## Build
 #
-# ### A GRU
-#
 # A **GRU** (gated recurrent unit) reads a sequence, one item at a time. Its **hidden state** is a
 # vector that summarises the sequence so far, and each item updates it.
 #
-# `nn.GRU` takes a batch of sequences and an initial hidden state, where `None` means zeros. It
-# returns an output for each item, and the last hidden state. Here it reads one sequence of 5 items.
+# Whether a worker gets a job depends on the other costs in that row and that column. So one GRU reads
+# the matrix row by row, and a second reads the result column by column.
 
 # %%
-torch.manual_seed(0)
-gru = nn.GRU(input_size=1, hidden_size=32, batch_first=True)
-items = torch.ones(1, 5, 1, requires_grad=True)
-outputs, last_state = gru(items, None)
-last_state.sum().backward()
-
-print("outputs:", outputs.shape, " last hidden state:", last_state.shape)
-print("gradient of each item:", items.grad.flatten())
+figure = plots.plot_munkres_net(size=4, hidden=32)
+show(figure, alt="Two GRUs read the pairs, by rows and by columns. A head scores each.")
 
 # %% [markdown]
-# Even the first item gets a gradient. Each hidden state is computed from the one before, so the
-# computation graph runs through the whole sequence. This is **backpropagation through time**.
-#
 # ### The reader
 #
-# Whether a pair is chosen depends on the other costs in its row and in its column. So we read the
-# matrix twice: row by row, and then column by column.
+# A reader flattens the grid into a sequence. `nn.GRU` takes that and an initial hidden state, where
+# `None` means zeros. It returns an output for each item, and the last hidden state.
 #
-# A reader flattens the grid, runs a GRU along it, and reshapes the outputs into a grid. Its GRU
-# has two layers and is **bidirectional**: each layer also reads from the end to the start, so
-# that every output depends on the whole matrix.
+# Ours is **bidirectional**: it also reads from the end to the start, which doubles its output features.
+# With two layers, that makes four state vectors for each of the N matrices.
 
 
 # %%
@@ -121,22 +85,6 @@ class Reader(nn.Module):
 Reader(features=1, hidden=32)(torch.zeros(8, 4, 4, 1)).shape
 
 # %% [markdown]
-# Each pair now has 64 features, 32 from each direction.
-#
-# ### The whole network
-#
-# Two readers run one after the other, and then a small `head` scores each pair. Each grey square is
-# a GRU reading one pair, given as (row, column). We draw only one layer and one direction. With two
-# of each, the hidden state holds 4 vectors for each of the N matrices.
-
-# %%
-show(
-    plot_munkres_net(size=4, hidden=32),
-    alt="Two GRUs read the pairs, by rows and by columns, and a head scores each. "
-    "A hidden state enters each GRU, passes from pair to pair, and is stored.",
-)
-
-# %% [markdown]
 # ### Exercise 0: build the network (8 minutes)
 #
 # The reader's class is an argument, so that we can swap it later. Write the rest.
@@ -144,7 +92,7 @@ show(
 # | step | shape afterwards |
 # |:--|:--|
 # | 1. `self.rows` reads the costs. This step is written. | (N, rows, columns, 2 × hidden) |
-# | 2. Swap rows and columns, let `self.columns` read that, and swap them back. | (N, rows, columns, 2 × hidden) |
+# | 2. Swap rows and columns, let `self.columns` read that, and swap them back. | the same |
 # | 3. `self.head` has three linear layers, to `hidden`, 64 and 1 features, with a ReLU after the first two. | (N, rows, columns, 1) |
 # | 4. Drop the last dimension, and apply a sigmoid. | (N, rows, columns) |
 
@@ -255,15 +203,14 @@ class MunkresNet(nn.Module):
         return self.head(x).squeeze(3).sigmoid()
 
 
-MunkresNet(Reader)(COSTS.matrices[:8]).shape
+MunkresNet(Reader)(MATRICES).shape
 
 # %% [markdown]
 # ### The loss
 #
-# Each pair is a yes-or-no question, so we start from binary cross-entropy. The **focal loss**
-# multiplies it by the squared error, so that nearly right pairs count for little. Only a quarter of
-# the pairs are chosen, so those are weighted by 3/4, and the others by 1/4. Predicting 0.5 for
-# every pair gives a loss of 0.065.
+# The **focal loss** multiplies each pair's cross-entropy by its squared error, so that nearly right
+# pairs count for little. The chosen pairs are rarer, so they weigh more. `loss_at` runs one step's
+# forward pass, on new random matrices.
 
 
 # %%
@@ -273,20 +220,8 @@ def focal_loss(predictions, chosen):
     return (weights * (predictions - chosen).square() * entropy).mean()
 
 
-focal_loss(torch.full((1, 4, 4), 0.5), COSTS.chosen[:1])
-
-# %% [markdown]
-# Each step takes a batch of 64 matrices. `loss_at` runs one step's forward pass.
-
-
-# %%
-def batch(step, size=64):
-    picks = (step * size + torch.arange(size)) % len(COSTS.matrices)
-    return COSTS.matrices[picks], COSTS.chosen[picks]
-
-
-def loss_at(model, step, size=64):
-    costs, chosen = batch(step, size)
+def loss_at(model, step, size=64, side=4):
+    costs, chosen = make_costs(size, seed=step, rows=side, columns=side)
     return focal_loss(model(costs), chosen)
 
 
@@ -304,16 +239,58 @@ model = MunkresNet(Reader)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
 for step in range(1, 5):
-    costs, chosen = batch(step)
-    loss = focal_loss(model(costs), chosen)
+    loss = loss_at(model, step)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
     print(f"step {step} done")
 
 # %% [markdown]
-# This is lesson 2's error, and again it comes at step 2. So the gradient path from loss 2 leads into
-# step 1's graph, whose saved tensors are freed. Some **holder** has kept a tensor from step 1.
+# Step 2 again, so a tensor from step 1 is still in use.
+#
+# ## Look
+#
+# ### Which nodes do two steps share?
+#
+# The package has lesson 2's search, as `shared_nodes`. On a CPU, a GRU records new nodes for every
+# item that it reads, so we keep the graphs small with 2×2 matrices.
+
+# %%
+model = MunkresNet(Reader)
+first, second = loss_at(model, step=1, side=2), loss_at(model, step=2, side=2)
+shared = shared_nodes(first, second)
+print(f"The two graphs share {len(shared)} nodes.")
+
+# %% [markdown]
+# ### With torchviz
+#
+# A correct network would share none. `make_marked_dot` is torchviz's `make_dot`, with the shared
+# nodes coloured. Read upwards from `loss 2`. In which layer does it enter the old graph?
+
+# %%
+dot = make_marked_dot(first, second, params=dict(model.named_parameters()))
+show(crop(dot, shared, rows=8), alt="Both losses lead to shared nodes of columns.gru.")
+
+# %% [markdown]
+# In `columns.gru`. At the fork, something that this GRU computed in step 1 goes two ways: on to
+# `loss 1`, and into step 2.
+#
+# ### Find the holder
+#
+# Lesson 2's list still held the old tensor after step 2. But a holder may replace its tensor at every
+# step, so it is safer to look *between* the steps. There, any attribute with a `grad_fn` is a suspect.
+
+# %%
+model = MunkresNet(Reader)
+loss_at(model, step=1).backward()
+
+for name, module in model.named_modules():
+    for attribute, value in vars(module).items():
+        if torch.is_tensor(value) and value.grad_fn is not None:
+            print(f"{name}.{attribute} holds a tensor of shape {tuple(value.shape)}")
+
+# %% [markdown]
+# **The holder is `self.state`**, in both readers.
 #
 # ### Exercise 1: predict (3 minutes)
 #
@@ -366,89 +343,18 @@ check("03.1")
 # graph includes the old one's.
 
 # %% [markdown]
-# ## Look
-#
-# ### With torchviz
-#
-# On a CPU, a GRU records new nodes for every item that it reads. One forward pass makes nearly
-# 2,000. For a small picture, we give one reader a 1×1 matrix, and freeze all weights but one.
-# We also swap its GRU for the simpler `nn.RNN`, which is called in the same way.
-
-
-# %%
-def two_calls(reader_class):
-    reader = reader_class(features=1, hidden=2)
-    reader.gru = nn.RNN(1, 2, batch_first=True).requires_grad_(False)
-    bias = reader.gru.bias_hh_l0.requires_grad_()
-    states = []
-    reader.gru.register_forward_hook(lambda _, __, out: states.append(out[1]))
-    reader(torch.rand(8, 1, 1, 1))  # batch 1
-    reader(torch.rand(8, 1, 1, 1))  # batch 2
-    names = {"bias": bias, "state 1": states[0], "state 2": states[1]}
-    return make_dot(tuple(states), params=names)
-
-
-# %% [markdown]
-# We draw the last hidden state of each call. Follow the gradient path upwards from `state 2`.
-
-# %%
-show(two_calls(Reader), alt="The graphs of state 1 and state 2.")
-
-# %% [markdown]
-# Each call records four nodes, from `AddmmBackward0` to `StackBackward0`. The path from `state 2` goes
-# through its own four, and then on through those of call 1. `UnbindBackward0`, between them, is where
-# call 2 unpacks its initial hidden state.
-#
 # ### Through two steps
 #
-# Now the real network, with `draw`. As before, we make a new model and stop before the error.
-
-# %%
-torch.manual_seed(0)
-model = MunkresNet(Reader)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-
-moments = {}
-loss = loss_at(model, step=1)
-states = {"rows.state": model.rows.state, "columns.state": model.columns.state}
-tensors = {"loss 1": loss, **states}
-moments["Forward 1: every layer saves tensors."] = draw(tensors, params=model)
-loss.backward()
-moments["Backward 1: the saved tensors are freed."] = draw(tensors, params=model)
-optimizer.step()
-moments["Update: the hidden states keep their graph."] = draw(states, params=model)
-tensors = {"loss 2": loss_at(model, step=2), **states}
-moments["Forward 2: each GRU starts from its old state."] = draw(tensors, params=model)
-
-# %% [markdown]
-# Move the slider through the four moments, and watch the two hidden states of step 1. A GRU's box
-# stands for all 16 items, each of which uses the same weights.
-
-# %%
-flip_through(moments)
-
-# %% [markdown]
-# At the last moment, two purple arrows lead from the old graph into the new one: one for each GRU.
-#
-# ### Find the holder
-#
-# A weight has no `grad_fn`. So between two steps, any tensor on a module that does have one is a
-# suspect. Plain Python can list them: `vars` gives an object's attributes.
+# `draw` shows the moment before the error. How many arrows lead from the old graph into the new one?
 
 # %%
 model = MunkresNet(Reader)
 loss_at(model, step=1).backward()
-
-for path, module in model.named_modules(prefix="model"):
-    for name, value in vars(module).items():
-        if torch.is_tensor(value) and value.grad_fn is not None:
-            print(f"{path}.{name}")
+states = {"rows.state": model.rows.state, "columns.state": model.columns.state}
+draw({"loss 2": loss_at(model, step=2), **states}, params=model)
 
 # %% [markdown]
-# **The holder is `self.state`**, in both readers. Each call replaces it with a new tensor. But the
-# new hidden state was computed from the old one, so it keeps the old graph alive.
-#
-# `diagnose()` confirms it.
+# Two: each GRU starts from its own old hidden state. `diagnose()` confirms it.
 
 # %%
 with suppress(RuntimeError), diagnose() as run:
@@ -461,12 +367,13 @@ run.findings[0]
 # %% [markdown]
 # ## Tempting fixes
 #
-# To try fixes quickly, we put the loop in a function.
+# We try both of the asker's ideas. They didn't show their `detach_()` method, so `ForumReader` is our
+# guess at what it did.
 
 
 # %%
-def four_steps(model, retain_graph=False, optimizer_class=torch.optim.SGD):
-    optimizer = optimizer_class(model.parameters(), lr=0.1)
+def four_steps(model, retain_graph=False):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(1, 5):
         loss = loss_at(model, step)
         optimizer.zero_grad()
@@ -474,98 +381,55 @@ def four_steps(model, retain_graph=False, optimizer_class=torch.optim.SGD):
         optimizer.step()
 
 
-# %% [markdown]
-# ### Do what the message says
-#
-# As in lesson 2, `retain_graph=True` only swaps one error for the other.
-
-# %% tags=["raises-exception"]
-four_steps(MunkresNet(Reader), retain_graph=True)
-
-# %% [markdown]
-# Step 1's nodes saved the GRU's weights, and `optimizer.step()` has overwritten them.
-#
-# This network comes from a question on the PyTorch forum, whose author tried the same and ran out
-# of memory instead. Before PyTorch 1.5, optimizers wrote through `weight.data`. That changes the
-# weight without raising its version counter, so autograd didn't notice. Here is such an optimizer.
-
-
-# %%
-class OldSGD(torch.optim.SGD):
-    def step(self):
-        for group in self.param_groups:
-            for weight in group["params"]:
-                weight.data.sub_(group["lr"] * weight.grad)
-
-
-# %% [markdown] tags=["predict"]
-# **Predict.** With `OldSGD` and `retain_graph=True`, no error stops the loop. What happens to the time
-# that one step takes?
-#
-# - [ ] It stays the same. :: The forward pass takes the same time. But how far back does each
-#   backward go?
-# - [x] It grows from step to step. :: Backward 12 runs through the graphs of all 12 batches. All their saved
-#   tensors are still in memory too, which is why the author ran out of memory.
-# - [ ] It doubles at every step. :: Backward visits each node once, and each step adds the same
-#   number of nodes.
-
-# %%
-torch.manual_seed(0)
-model = MunkresNet(Reader)
-optimizer = OldSGD(model.parameters(), lr=0.1)
-
-progress = Progress(12)
-for step in progress:
-    started = time.process_time()
-    loss = loss_at(model, step, size=8)
-    optimizer.zero_grad()
-    loss.backward(retain_graph=True)
-    optimizer.step()
-    progress.plot(seconds_for_one_step=time.process_time() - started)
-
-# %% [markdown]
-# Timings are noisy, so look at the trend.
-#
-# ### Call `detach()`
-#
-# The author also gave the model a method to detach its hidden state, and called it at every batch.
-# They didn't show the method, so here is our guess at it.
-
-
-# %%
 class ForumReader(Reader):
-    def detach_(self):
-        if self.state is not None:
-            self.state.detach()
-
     def forward(self, grid):
-        self.detach_()
-        return super().forward(grid)
+        outputs = super().forward(grid)
+        self.state.detach()
+        return outputs
 
 
 # %% [markdown] tags=["predict"]
-# **Predict.** Does `ForumReader` get through step 2? The next cell tries it last.
+# **Predict.** Does `ForumReader` get through step 2?
 #
-# - [ ] Yes, the hidden state is detached now. :: Look at what the method does with the result of
+# - [ ] Yes, the hidden state is detached now. :: Look at what `forward` does with the result of
 #   `self.state.detach()`.
 # - [x] No, it fails as before. :: `detach()` doesn't change the tensor that it is called on. It
-#   returns a new tensor without the graph, and this method throws that result away.
-# - [ ] No, it raises the in-place error. :: That needs `retain_graph=True`. Without it, step 1's
-#   saved tensors are freed.
+#   returns a new tensor without the graph, and this line throws that result away.
 
 # %%
 compare(
     {
-        "as built": lambda: four_steps(MunkresNet(Reader)),
-        "`retain_graph=True`": lambda: four_steps(MunkresNet(Reader), True),
-        "the same, with `OldSGD`": lambda: four_steps(MunkresNet(Reader), True, OldSGD),
         "`self.state.detach()`": lambda: four_steps(MunkresNet(ForumReader)),
+        "`retain_graph=True`": lambda: four_steps(MunkresNet(Reader), True),
     },
     reference=lambda: four_steps(package.MunkresNet()),
 )
 
 # %% [markdown]
-# None of these attempts gives the right gradients.
+# `detach()` returns a new tensor, which `ForumReader` throws away. And `retain_graph=True` meets
+# weights that `optimizer.step()` has overwritten, as in lesson 2.
+#
+# Then why did the asker's loop run on? Before PyTorch 1.5, optimizers wrote through `weight.data`, so
+# autograd didn't notice. We can avoid that error too, by leaving out the update.
+
+# %% [markdown] tags=["predict"]
+# **Predict.** What happens to the memory that the saved tensors take?
+#
+# - [ ] It stays the same. :: Each step does replace `self.state`. But what was the new state computed
+#   from?
+# - [x] It grows by the same amount at every step. :: Each step adds one graph to the chain, and no
+#   backward frees anything.
+# - [ ] It doubles at every step. :: The old graph is kept, and not copied.
+
+# %%
+model = MunkresNet(Reader)
+for step in range(1, 6):
+    loss = loss_at(model, step)
+    loss.backward(retain_graph=True)
+    print(f"after step {step}: {saved_megabytes(loss):4.1f} MB of saved tensors")
+
+# %% [markdown]
+# That is over 8 MB a step, or a gigabyte in about 120 steps, from our small network.
 #
 # ## Fix
 #
@@ -578,7 +442,7 @@ compare(
 #
 # ### Exercise 2: choose (4 minutes)
 #
-# Both stop the error, and only one is right for our task. Add its line before you read on.
+# Only one is right for our task. Add its line before you read on.
 
 
 # %% tags=["exercise"]
@@ -653,14 +517,14 @@ def comparisons():
 # %% [markdown]
 # ### Try both
 #
-# Here is a reader for each change. If the hidden state is reset at every call, there is no need to
-# store it. So `ResetReader` passes none in, and ignores the one that comes out.
+# Here is a reader for each change. A state that is always reset need not be stored at all:
 #
 # ```diff
-#      def forward(self, grid):
 # -        outputs, self.state = self.gru(grid.flatten(1, 2), self.state)
 # +        outputs, _ = self.gru(grid.flatten(1, 2))
 # ```
+#
+# We give each network the same matrices twice, with no update in between.
 
 
 # %%
@@ -677,58 +541,47 @@ class ResetReader(Reader):
         return outputs.unflatten(1, grid.shape[1:3])
 
 
-side_by_side({"Broken": two_calls(Reader), "Reset": two_calls(ResetReader)})
-
-# %% [markdown]
-# After a reset, each call has its own chain of nodes. A detach would give the same picture, because a
-# graph shows where gradients go, not where numbers came from. To see the difference, we give each
-# network the same batch twice, with no update in between.
-
-# %%
-for reader_class in (DetachReader, ResetReader):
+for reader in (DetachReader, ResetReader):
     torch.manual_seed(0)
-    model = MunkresNet(reader_class)
-    for call in (1, 2):
-        model.zero_grad()
-        loss_at(model, step=1).backward()
-        gradient = model.rows.gru.weight_hh_l0.grad.norm()
-        print(f"{reader_class.__name__:12} call {call}: gradient norm {gradient:.6f}")
+    model = MunkresNet(reader)
+    change = (model(MATRICES) - model(MATRICES)).abs().max()
+    print(f"{reader.__name__}: the predictions change by up to {change:.4f}")
 
 # %% [markdown]
-# Same weights, same batch, and yet the detach gives a different gradient the second time: the previous
-# batch leaks in through the hidden state.
+# With the detach, one batch leaks into the next. And a smaller last batch would crash, since the stored
+# state wouldn't fit it. So **reset** is the fix here. The two graphs now meet only at the weights.
 
 # %%
-compare(
-    {
-        "detach": lambda: four_steps(MunkresNet(DetachReader)),
-        "reset": lambda: four_steps(MunkresNet(ResetReader)),
-    },
-    reference=lambda: four_steps(package.MunkresNet()),
-)
+model = MunkresNet(ResetReader)
+first, second = loss_at(model, step=1, side=2), loss_at(model, step=2, side=2)
+dot = make_marked_dot(first, second, params=dict(model.named_parameters()))
+near = [model.columns.gru.bias_hh_l0]
+show(crop(dot, near, rows=5), alt="Each loss has a chain of its own, from one weight.")
 
 # %% [markdown]
-# The detach has a second problem, when the last batch of an epoch is smaller than the others.
+# `check_gradients` proves the gradients of `model.rows`. It can't make the choice for you:
+# `DetachReader` cuts nothing within one step, and would pass too.
 
 # %%
-model = MunkresNet(DetachReader)
-for costs in COSTS.matrices[:104].split(64):
-    try:
-        model(costs)
-        print(len(costs), "matrices: done")
-    except RuntimeError as error:
-        print(len(costs), "matrices:", error)
+torch.manual_seed(0)
+model = MunkresNet(ResetReader)
+result = check_gradients(lambda: loss_at(model, step=1, size=2, side=2), model.rows)
+assert result, "With the reset, no gradient should be wrong."
+result
 
 # %% [markdown]
-# The stored hidden state is for 64 matrices, and doesn't fit 40. So **reset** is the fix here. With
-# it, our network agrees with the one in the course's package.
+# **So why a few iterations, and then out of memory?** The stored hidden state chained each batch's
+# graph to all the earlier ones, and `retain_graph=True` kept `backward()` from freeing any of them.
+# That silenced the error, but each iteration added one more batch's saved tensors, until no room
+# was left.
+
+# %% tags=["test"]
+from autograd_clinic.teaching import assert_same
 
 
-# %%
 def one_pass(model, loss_function):
-    costs, chosen = batch(step=1)
-    predictions = model(costs)
-    return predictions, loss_function(predictions, chosen)
+    predictions = model(MATRICES)
+    return predictions, loss_function(predictions, CHOSEN)
 
 
 assert_same(
@@ -738,8 +591,28 @@ assert_same(
     lambda theirs: one_pass(theirs, package.focal_loss),
 )
 
+# %% tags=["test"]
+# What the prose says of the detach, and of an optimizer that writes through `.data`.
+import pytest
+
+model = MunkresNet(DetachReader)
+loss_at(model, step=1, size=2, side=2)
+result = check_gradients(lambda: loss_at(model, step=2, size=2, side=2), model.rows)
+assert result, "The detach should pass too."
+with pytest.raises(RuntimeError, match="Expected hidden size"):
+    loss_at(model, step=3, size=1)
+
+model, sizes = MunkresNet(Reader), []
+for step in (1, 2):
+    loss = loss_at(model, step)
+    loss.backward(retain_graph=True)
+    for weight in model.parameters():
+        weight.data -= 0.1 * weight.grad
+    sizes.append(saved_megabytes(loss))
+assert 8 < sizes[1] - sizes[0] < 9, "Each step should add over 8 MB."
+
 # %% [markdown]
-# ### When to detach
+# ## When to detach
 #
 # One question decides: **does this batch continue the one before?** Ours didn't. But a long text
 # or a recording is a **stream**, which we cut into chunks because its whole graph would not fit in
@@ -758,13 +631,11 @@ def chunk(step):
     return STREAMS[:, items], STREAMS[:, items - 3]
 
 
-for step in (1, 2):
-    signs, echoes = (part[0, :, 0].tolist() for part in chunk(step))
-    print(f"chunk {step}:  in ", *(f"{sign:+.0f}" for sign in signs))
-    print("          out", *(f"{echo:+.0f}" for echo in echoes))
+signs, echoes = chunk(step=2)
+print("signs: ", signs[0, :, 0], "\nechoes:", echoes[0, :, 0])
 
 # %% [markdown]
-# Each `out` row is the stream shifted right by three items.
+# The echoes are the signs, shifted right by three.
 #
 # `Echo` is not bidirectional, since the rest of a stream hasn't arrived yet. It doesn't store its
 # hidden state: the loop passes it in, and gets the next one back.
@@ -814,13 +685,7 @@ def train_echo(fix):
 
 # %%
 errors = {fix: train_echo(fix) for fix in ("detach", "reset")}
-
-figure = Figure()
-axes = figure.add_subplot(xlabel="position in the chunk", ylabel="squared error")
-for (fix, error), style in zip(errors.items(), ["o-", "x--"]):
-    axes.plot(range(1, 9), error, style, label=fix)
-axes.legend()
-show(figure, alt="The error at each position, after a detach and after a reset.")
+show(plots.plot_errors(errors), alt="The error at each position, with either fix.")
 
 # %% tags=["claim"]
 assert errors["detach"].max() < 0.1, (
@@ -836,46 +701,15 @@ assert errors["reset"][3:].max() < 0.1 and errors["reset"][:3].min() > 0.8, (
 #
 # ## Train
 #
-# Back to the matrices. This time the loop has a second phase, **validation**: every 50 steps, it
-# measures the loss on matrices that it doesn't train on.
-
-# %% [markdown] tags=["predict"]
-# **Predict.** In the next cell, `running_loss += loss` keeps a tensor from one batch to the next. Does
-# it keep their graphs alive?
-#
-# - [ ] Yes, it needs `loss.item()`. :: In a training loop it would need that. Look at the `with`
-#   line above it.
-# - [x] No. :: Under `torch.no_grad()` no graph is recorded, so there is none to keep. Without
-#   `no_grad`, the same line would keep the graph of every batch.
+# Back to the matrices, with the reset. This is the loop that failed, with AdamW and a learning rate
+# that falls to zero.
 
 # %%
-VALIDATION = [make_costs(256, seed=2), make_costs(256, seed=3)]
-
-
-def validate(model):
-    running_loss = 0
-    with torch.no_grad():
-        for costs, chosen in VALIDATION:
-            loss = focal_loss(model(costs), chosen)
-            running_loss += loss
-    return running_loss / len(VALIDATION)
-
-
-print("grad_fn:", validate(MunkresNet(ResetReader)).grad_fn)
-
-# %% [markdown]
-# The batches are larger now, and the learning rate rises and then falls. We keep the weights that
-# validate best, as a deep copy: `state_dict()` shares its memory with the weights, and the next
-# update would overwrite it.
-
-# %%
-STEPS = 500
+STEPS = 350
 torch.manual_seed(0)
-trained, best_loss = MunkresNet(ResetReader), float("inf")
-optimizer = torch.optim.AdamW(trained.parameters(), betas=(0.9, 0.99), fused=True)
-schedule = torch.optim.lr_scheduler.OneCycleLR(
-    optimizer, 1e-2, total_steps=STEPS, pct_start=0.15, anneal_strategy="linear"
-)
+trained = MunkresNet(ResetReader)
+optimizer = torch.optim.AdamW(trained.parameters(), lr=0.015, betas=(0.8, 0.95))
+schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=STEPS)
 
 progress = Progress(STEPS)
 for step in progress:
@@ -884,54 +718,40 @@ for step in progress:
     loss.backward()
     optimizer.step()
     schedule.step()
-    progress.plot(training_loss=loss.item())
-    if (step + 1) % 50 == 0:
-        validation_loss = validate(trained).item()
-        progress.plot(validation_loss=validation_loss)
-        if validation_loss < best_loss:
-            best_loss, best = validation_loss, copy.deepcopy(trained.state_dict())
-
-_ = trained.load_state_dict(best)
+    progress.plot(loss=loss.item())
 
 # %% [markdown]
-# We test on matrices that neither phase has seen. In each row, the network picks the pair with
-# the highest probability. The score is **row accuracy**, the share of rows where that is the solver's choice. The
-# baseline is the greedy method.
+# We test on new matrices. The score is **row accuracy**: the share of rows whose most probable pair is
+# the right one. The **greedy** baseline keeps taking the cheapest pair that is still free.
 
 # %%
 test = held_out_costs()
 with torch.no_grad():
-    predicted = torch.cat([trained(part) for part in test.matrices.split(256)])
-taken = package.greedy(test.matrices)
+    predicted = trained(test.matrices)
 
 score = package.row_accuracy(predicted, test.chosen)
-baseline = package.row_accuracy(taken, test.chosen)
+baseline = package.row_accuracy(package.greedy(test.matrices), test.chosen)
 table(["", "row accuracy"], [["greedy", baseline], ["GRU", score]])
 assert score >= 0.90, "The target is 0.90. Did the training run to its end?"
 
 # %% [markdown]
-# That meets our target of 0.90. Browse the answers: the dark cells should sit in the frames. Look
-# for a matrix where greedy takes the smallest cost, and pays for it in another row.
+# Browse the predictions: the dark cells should sit in the frames.
+
 
 # %%
-browse(
-    32,
-    lambda i: plot_matrices(
-        test.matrices[i], test.chosen[i], {"GRU": predicted[i], "greedy": taken[i]}
-    ),
-    alt="A held-out cost matrix, the GRU's predictions, and the greedy assignment.",
-)
+def plot_answer(i):
+    return plots.plot_matrices(test.matrices[i], test.chosen[i], {"GRU": predicted[i]})
+
+
+browse(32, plot_answer, alt="A held-out cost matrix, and the GRU's predictions.")
 
 # %% [markdown]
 # ## Practice
 #
-# Both exercises use the echo streams.
-#
 # ### Exercise 3: repair (7 minutes)
 #
-# An **LSTM** is a relative of the GRU, whose state is a pair of tensors: the hidden state and the
-# cell state. This one fails at step 2.
-# Choose the fix, and make it train.
+# An **LSTM** is a relative of the GRU, whose state is a pair of tensors. This one fails at step 2 on
+# the echo streams. Choose the fix, and make it train.
 
 
 # %% tags=["exercise"]
@@ -992,6 +812,28 @@ check("03.3")
 # Keeping the old graph doesn't help: `optimizer.step()` has overwritten the weights that it saved.
 
 # %% [markdown]
+# ### What else was wrong
+#
+# The asker's head had three linear layers, with no activation between them. Such a chain can do no
+# more than one layer, whose weight is the product of theirs.
+
+# %%
+head = nn.Sequential(nn.Linear(64, 32), nn.Linear(32, 64), nn.Linear(64, 1))
+weight = head[2].weight @ head[1].weight @ head[0].weight
+bias, x = head(torch.zeros(64)), torch.randn(1000, 64)
+print("Same as one layer:", torch.allclose(head(x), x @ weight.T + bias, atol=1e-5))
+
+# %% [markdown]
+# ### Remember
+#
+# - A hidden state that is carried into the next batch keeps the graphs of all earlier batches alive.
+# - Does this batch continue the one before? If not, reset the hidden state. If so, detach it.
+# - `detach()` returns a new tensor, so assign the result: `state = state.detach()`.
+#
+# Next: [4. YOLO-Tiny and the borrowed context](04_yolo_tiny.ipynb).
+#
+# ## More practice
+#
 # ### Exercise 4: find the fault (10 minutes)
 #
 # This loop trains on 32 of the streams, and validates on the other 32. It has neither a detach nor
@@ -1107,59 +949,20 @@ check("03.4")
 #   optimizer has overwritten.
 
 # %% [markdown] tags=["quiz"]
-# **3. On a stream, you detach the hidden state after every chunk. What does chunk 2 get from chunk 1?**
+# **3. A validation loop runs `running_loss += loss` under `torch.no_grad()`. Which graphs does that
+# keep alive?**
 #
-# - [ ] Nothing. :: That is a reset. A detached state keeps its numbers.
-# - [x] The state's numbers, but no gradient path. :: The GRU can use what it remembers,
-#   and backward stops at the start of the chunk.
-# - [ ] The numbers and the graph, without the saved tensors. :: That is the broken loop, after
-#   backward 1 has freed them.
-
-# %% [markdown] tags=["quiz"]
-# **4. An old script trains a GRU with `retain_graph=True`. On today's PyTorch it raises the in-place
-# error. What has changed?**
-#
-# - [ ] Optimizers have begun to write in place. :: They did so before, through `.data`, where the
-#   version counter doesn't see it.
-# - [ ] `retain_graph=True` no longer keeps saved tensors. :: It does keep them. They are
-#   overwritten, not freed.
-# - [x] PyTorch now notices the optimizer's write. :: The script was wrong before, too: its old
-#   nodes computed gradients from weights that had changed.
+# - [ ] Every batch's. :: It would without `no_grad`. There, add `loss.item()` instead.
+# - [ ] The last batch's. :: Does that batch record a graph?
+# - [x] None. :: Under `no_grad` no graph is recorded, so there is none to keep.
 
 # %% [markdown]
-# ### Remember
-#
-# - A hidden state that is carried into the next batch keeps the graphs of all earlier batches alive.
-# - Does this batch continue the one before? If not, reset the hidden state. If so, detach it.
-# - `detach()` returns a new tensor, so assign the result: `state = state.detach()`.
-#
-# Next: [4. YOLO-Tiny and the borrowed context](04_yolo_tiny.ipynb).
-#
 # ## Going further
-#
-# ### `clone()` and `detach_()`
-#
-# People also try `clone()`, to get a state that is "just numbers". And tensors have a `detach_()` of
-# their own, with an underscore. The table shows what still has a graph after each call.
-
-# %%
-rows = []
-for method in ("clone", "detach", "detach_"):
-    _, state = nn.GRU(1, 2)(torch.zeros(3, 1, 1))
-    result = getattr(state, method)()
-    graphs = ["graph" if one.grad_fn else "none" for one in (result, state)]
-    rows.append([f"`state.{method}()`", *graphs])
-table(["", "the result", "`state` afterwards"], rows)
-
-# %% [markdown]
-# A clone keeps the graph, so it fixes nothing. `detach_()` changes the tensor itself. With
-# `self.state.detach_()`, `ForumReader` would have run, with the same wrong gradients as
-# `DetachReader`.
 #
 # ### At full size
 #
-# The published network has a hidden state of 256 numbers. No weight depends on the size of the matrix, so
-# the same network takes 2 workers and 3 jobs. On the `meta` device we can try that for free.
+# The published network, the Deep Hungarian Net, has a hidden state of 256 numbers. It takes a matrix
+# of any size.
 
 # %%
 with torch.device("meta"):
@@ -1169,8 +972,5 @@ with torch.device("meta"):
 print(f"{sum(p.numel() for p in full_size.parameters()):,} parameters")
 
 # %% [markdown]
-# The paper calls it the Deep Hungarian Net, and gives it distances between boxes in videos,
-# where we use random costs. To read on: Xu and others,
-# [How To Train Your Deep Multi-Object Tracker](https://arxiv.org/abs/1906.06618) (2020), and for
-# the loss, Lin and others,
-# [Focal Loss for Dense Object Detection](https://arxiv.org/abs/1708.02002) (2017).
+# To read on: Xu and others,
+# [How To Train Your Deep Multi-Object Tracker](https://arxiv.org/abs/1906.06618) (2020).

@@ -1,7 +1,7 @@
-"""Cost matrices, their assignments, and the network that reads them."""
+"""Cost matrices, their assignments, the network that reads them, and the errors of an echo."""
 
 from collections.abc import Mapping
-from itertools import product
+from itertools import cycle, product
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -30,6 +30,16 @@ def plot_matrices(costs: Tensor, chosen: Tensor, answers: Mapping[str, Tensor]) 
             panel.add_patch(frame)
     key = Rectangle((0, 0), 1, 1, fill=False, ec=BLUE, lw=2)
     figure.legend([key], ["the cheapest assignment"], loc="lower center", borderaxespad=0)
+    return figure
+
+
+def plot_errors(errors: Mapping[str, Tensor]) -> Figure:
+    """A named curve for each run, of its squared error at each position of a chunk."""
+    figure = Figure()
+    axes = figure.add_subplot(xlabel="position in the chunk", ylabel="squared error")
+    for (name, error), style in zip(errors.items(), cycle(["o-", "x--"])):
+        axes.plot(range(1, len(error) + 1), error, style, label=name)
+    axes.legend()
     return figure
 
 
@@ -72,11 +82,6 @@ def _unrolled_gru(axes: Axes, y: float, name: str, size: int, hidden: int) -> No
     for place, word in [(-1.5, "initial"), (5.5, "last")]:
         text = f"{word} hidden\nstate (4, N, {hidden})"
         axes.text(place, y, text, ha="center", va="center", color=BLUE)
-    low = y + 0.65
-    axes.plot([5.5, 5.5, -1.5], [y + 0.3, low, low], "--", color=BLUE)
-    _arrow(axes, (-1.5, low), (-1.5, y + 0.28), BLUE)
-    backdrop = {"fc": "white", "ec": "none", "pad": 2}
-    axes.text(3, low, "self.state", ha="center", va="center", color=BLUE, bbox=backdrop)
 
     axes.text(-3.3, y - 0.6, name, ha="center", va="bottom", weight="bold")
     matrix = axes.inset_axes((-3.8, y - 0.5, 1.0, 1.25), transform=axes.transData)
