@@ -406,14 +406,17 @@ show(
 #
 # ### Find the holder
 #
-# Something has kept step 1's skip. We call that the **holder**, which is our own word. Look through
-# the modules' attributes for a tensor whose `grad_fn` is a shared node.
+# Something has kept step 1's skip. We call that the **holder**, which is our own word. Stop between
+# two steps, and look through the modules' attributes for tensors that still have a `grad_fn`.
 
 # %%
+model = PoseNet(Hourglass)
+loss_at(model, step=1).backward()
+
 for name, module in model.named_modules():
     for attribute, value in vars(module).items():
         for item in value if isinstance(value, list) else [value]:
-            if torch.is_tensor(item) and item.grad_fn in shared:
+            if torch.is_tensor(item) and item.grad_fn is not None:
                 print(f"{name}.{attribute} holds a tensor of shape {tuple(item.shape)}")
 
 # %% [markdown]
@@ -789,7 +792,8 @@ print(f"{len(idle)} tensors get no gradient, such as {idle[0]}")
 # When "a second time" comes at step 2:
 #
 # 1. **Find the shared nodes.** Run two forward passes, and intersect their graphs.
-# 2. **Find the holder:** the attribute or variable with a tensor whose `grad_fn` is among them.
+# 2. **Find the holder.** Between two steps, which attribute or variable still has a tensor with a
+#    `grad_fn`, from that part of the network?
 # 3. **Ask how long that tensor should live.** What one forward pass computes belongs in a local
 #    variable.
 # 4. **Judge the fix by its gradients.** `retain_graph=True` and `detach()` may only change the

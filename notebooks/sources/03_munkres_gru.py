@@ -277,8 +277,7 @@ show(crop(dot, shared, rows=8), alt="Both losses lead to shared nodes of columns
 #
 # ### Find the holder
 #
-# Lesson 2's list still held the old tensor after step 2. But a holder may replace its tensor at every
-# step, so it is safer to look *between* the steps. There, any attribute with a `grad_fn` is a suspect.
+# As in lesson 2, we stop between two steps, and look for attributes with a `grad_fn`.
 
 # %%
 model = MunkresNet(Reader)
@@ -830,7 +829,7 @@ print("Same as one layer:", torch.allclose(head(x), x @ weight.T + bias, atol=1e
 # - Does this batch continue the one before? If not, reset the hidden state. If so, detach it.
 # - `detach()` returns a new tensor, so assign the result: `state = state.detach()`.
 #
-# Next: [4. YOLO-Tiny and the borrowed context](04_yolo_tiny.ipynb).
+# Next: [4. YOLO-Tiny and the hand-written backward](04_yolo_tiny.ipynb).
 #
 # ## More practice
 #

@@ -17,7 +17,7 @@ CARRIED_STATE = Entry(
     Cause.CARRIED_STATE,
     "{holder} carries the graph of an earlier step into this one.",
     "If the next step should start from this value, replace {every} with its `.detach()` after "
-    "each backward. Detached where it is computed, it would keep its layers from learning.",
+    "each backward. If a loss reads it, an earlier detach would keep its layers from learning.",
     "If each step should start afresh, reset it at each step, or make it a local variable.",
     retain_graph=_EARLIER_STEPS,
 )
