@@ -338,7 +338,7 @@ def objectness_term(output, target):
 
 def class_term(output, target):
     has_digit = target[..., 0] == 1
-    logits, classes = output[has_digit][:, 5:], target[has_digit][:, 5].long()
+    logits, classes = output[has_digit][..., 5:], target[has_digit][..., 5].long()
     return mean(F.cross_entropy(logits, classes, reduction="none"))
 
 
