@@ -20,7 +20,7 @@ show_progress()
 # ## The course: lessons 1 to 6
 #
 # Take these in order. We build real networks and break them, so some cells are meant to
-# fail. The times are estimates, and include the exercises.
+# fail. The times are estimates. They include the exercises, up to "More practice".
 #
 # | Lesson | Minutes | The error that you meet |
 # |:--|--:|:--|

@@ -25,7 +25,7 @@ from autograd_clinic.models.yolo_tiny import encode, target_and_factor
 from autograd_clinic.teaching import Progress, browse, check, compare
 from autograd_clinic.teaching import set_up, show, table
 from autograd_clinic.teaching.plots.scenes import plot_detections
-from autograd_clinic.teaching.plots.yolo_grid import plot_truth, plot_yolo_tiny
+from autograd_clinic.teaching.plots.yolo_grid import plot_gradients, plot_truth, plot_yolo_tiny
 from autograd_clinic.teaching.search import crop, shared_nodes
 
 set_up()
@@ -1043,6 +1043,27 @@ check("04.4")
 # | confidence of every other box | 0 | 0.5 |
 # | class scores of a cell with a digit | 1 for the true class, 0 for the others | 1 |
 # | all the rest | | 0 |
+#
+# ### What `retain_graph=True` computed
+#
+# Here is one image from each of three batches, under the size of its gradient in each cell.
+
+# %%
+torch.manual_seed(0)
+model, criterion = YoloTiny(), OldCriterion()
+scenes, rows = [], {"plain_loss": [], "OldCriterion": []}
+for step in (1, 2, 3):
+    images, truth = batch(step)
+    output = model(images)
+    scenes.append(images[1])
+    for row, function in zip(rows.values(), (plain_loss, criterion)):
+        loss = function(output, truth)
+        row.append(torch.autograd.grad(loss, output, retain_graph=True)[0][1])
+
+show(plot_gradients(scenes, rows), alt="Only the right gradient follows the digits.")
+
+# %% [markdown]
+# In the top row, the gradient follows the digits. In the bottom row, every step gets step 1's numbers.
 #
 # ### At full size
 #
