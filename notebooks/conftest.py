@@ -28,7 +28,11 @@ def pytest_make_collect_report(collector):
         for title, code in [("Sliders", MOVE_SLIDERS), *tests]:
             number = len(report.result)
             cell = nbformat.v4.new_code_cell(code, execution_count=number)
-            options = {"check": title == "Sliders", "check_exception": False, "skip": False}
+            options = {
+                "check": title == "Sliders",
+                "check_exception": False,
+                "skip": False,
+            }
             report.result.append(
                 IPyNbCell.from_parent(
                     collector, name=title, cell_num=number, cell=cell, options=options

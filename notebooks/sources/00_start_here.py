@@ -24,14 +24,14 @@ show_progress()
 #
 # | Lesson | Minutes | The error that you meet |
 # |:--|--:|:--|
-# | [1. What backward needs](01_what_backward_needs.ipynb) | 45 | both of the common errors, in a few lines each |
-# | [2. The hourglass that remembered](02_hourglass.ipynb) | 65 | "Trying to backward through the graph a second time" |
-# | [3. A GRU that keeps its state](03_munkres_gru.ipynb) | 70 | the same error, from a hidden state |
-# | [4. YOLO-Tiny and the borrowed context](04_yolo_tiny.ipynb) | 60 | "Legacy autograd function with non-static forward method" |
-# | [5. YOLOv3 and the write through a view](05_yolov3_amp.ipynb) | 65 | "modified by an inplace operation" |
-# | [6. Region proposals from stale features](06_region_proposals.ipynb) | 65 | "a second time" again, and you find the cause alone |
+# | [1. What backward needs](01_what_backward_needs.ipynb) | 46 | both of the common errors, in a few lines each |
+# | [2. The hourglass that remembered](02_hourglass.ipynb) | 57 | "Trying to backward through the graph a second time" |
+# | [3. A GRU that keeps its state](03_munkres_gru.ipynb) | 58 | the same error, from a hidden state |
+# | [4. YOLO-Tiny and the hand-written backward](04_yolo_tiny.ipynb) | 58 | "Legacy autograd function with non-static forward method" |
+# | [5. YOLOv3 and the suspicious ReLU](05_yolov3_amp.ipynb) | 59 | "modified by an inplace operation" |
+# | [6. Region proposals: find the fault yourself](06_region_proposals.ipynb) | 58 | "a second time" again, and you find the cause alone |
 #
-# New to object detection? Read the [appendix](appendix_boxes_and_anchors.ipynb) (15 minutes) before
+# New to object detection? Read the [appendix](appendix_boxes_and_anchors.ipynb) (13 minutes) before
 # lesson 4. To see what you gain, take the [entry test](entry_test.ipynb) before you start and the
 # [exit test](exit_test.ipynb) after your last lesson: 10 minutes each.
 #
@@ -39,13 +39,13 @@ show_progress()
 #
 # | Lesson | Minutes | Open it when |
 # |:--|--:|:--|
-# | [7. Two losses, one graph](07_two_losses.ipynb) | 70 | you get either error, and have two losses, as in a GAN |
-# | [8. Silent faults](08_silent_faults.ipynb) | 60 | PyTorch says "does not require grad", or memory grows with no error |
-# | [9. Your own code](09_your_own_code.ipynb) | 70 | the error is in a program of yours |
-# | [10. Build an autograd](10_build_an_autograd.ipynb) | 75 | you want to see how it works inside, any time after lesson 1 |
-# | [11. A finite loss with a NaN gradient](11_nan_gradients.ipynb) | 60 | the loss or a gradient turns NaN |
-# | [12. Weights that never move](12_weights_that_never_move.ipynb) | 60 | a layer never learns, and there is no error |
-# | [13. Bigger models: checkpointing, compile and DDP](13_bigger_models.ipynb) | 60 | your model outgrows its memory or its device |
+# | [7. Two losses, one graph](07_two_losses.ipynb) | 81 | you get either error, and have two losses, as in a GAN |
+# | [8. Silent faults](08_silent_faults.ipynb) | 83 | PyTorch says "does not require grad", or memory grows with no error |
+# | [9. Your own code](09_your_own_code.ipynb) | 85 | the error is in a program of yours |
+# | [10. Build an autograd](10_build_an_autograd.ipynb) | 99 | you want to see how it works inside, any time after lesson 1 |
+# | [11. A finite loss with a NaN gradient](11_nan_gradients.ipynb) | 78 | the loss or a gradient turns NaN |
+# | [12. Weights that never move](12_weights_that_never_move.ipynb) | 78 | a layer never learns, and there is no error |
+# | [13. Bigger models: checkpointing, compile and DDP](13_bigger_models.ipynb) | 73 | your model outgrows its memory or its device |
 #
 # ## Stopping and coming back
 #

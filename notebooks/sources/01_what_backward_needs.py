@@ -6,7 +6,7 @@
 # first compute one by hand, and watch PyTorch do the same. Then we cause both errors, in a few
 # lines each.
 #
-# Allow 45 minutes. Where you see **Predict**, click an answer before
+# Allow 46 minutes. Where you see **Predict**, click an answer before
 # you run the next cell.
 
 # %%

@@ -5,7 +5,7 @@
 # **Trying to backward through the graph a second time**. You will learn a search that finds the
 # cause of that error in any network.
 #
-# You need [lesson 1](01_what_backward_needs.ipynb). Allow 56 minutes. In a hurry? Click
+# You need [lesson 1](01_what_backward_needs.ipynb). Allow 57 minutes. In a hurry? Click
 # [Break](#Break), and choose *Run > Run All Above Selected Cell*.
 
 # %%

@@ -25,7 +25,11 @@ from autograd_clinic.models.yolo_tiny import encode, target_and_factor
 from autograd_clinic.teaching import Progress, browse, check, compare
 from autograd_clinic.teaching import set_up, show, table
 from autograd_clinic.teaching.plots.scenes import plot_detections
-from autograd_clinic.teaching.plots.yolo_grid import plot_gradients, plot_truth, plot_yolo_tiny
+from autograd_clinic.teaching.plots.yolo_grid import (
+    plot_gradients,
+    plot_truth,
+    plot_yolo_tiny,
+)
 from autograd_clinic.teaching.search import crop, shared_nodes
 
 set_up()

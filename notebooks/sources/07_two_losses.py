@@ -7,7 +7,7 @@
 #
 # Afterwards you can choose between summing, detaching and reordering, and you know when
 # `retain_graph` and `create_graph` are right. You need [lesson 1](01_what_backward_needs.ipynb) and
-# [lesson 2](02_hourglass.ipynb). Allow 0 minutes. In a hurry? Choose
+# [lesson 2](02_hourglass.ipynb). Allow 81 minutes. In a hurry? Choose
 # *Run > Run All Cells* and skip to [Which fix](#Which-fix).
 
 # %%

@@ -7,7 +7,7 @@
 #
 # We measure the harm of each, and write three checks in plain PyTorch that you can take home. You
 # need lessons [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb), and it helps to know
-# [4](04_yolo_tiny.ipynb) and [7](07_two_losses.ipynb). Allow 0 minutes.
+# [4](04_yolo_tiny.ipynb) and [7](07_two_losses.ipynb). Allow 83 minutes.
 # In a hurry? Choose *Run > Run All Cells* and skip to [All five](#All-five).
 
 # %%

@@ -5,7 +5,7 @@
 # eight broken programs to try it on, and a tool to take home.
 #
 # You need [lesson 1](01_what_backward_needs.ipynb) and [lesson 2](02_hourglass.ipynb).
-# Allow 0 minutes. After lesson 2, you are ready for the method and the first four cases.
+# Allow 85 minutes. After lesson 2, you are ready for the method and the first four cases.
 
 # %%
 import copy

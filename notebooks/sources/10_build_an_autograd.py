@@ -7,7 +7,7 @@
 # counters. Then your engine raises both errors on lesson 1's programs, and you take its version check
 # out, to see what it was for.
 #
-# You need only lesson 1. Allow 75 minutes. You can skip any piece: the lesson uses its own version
+# You need only lesson 1. Allow 99 minutes. You can skip any piece: the lesson uses its own version
 # until yours passes its check.
 
 # %%

@@ -6,7 +6,7 @@
 #
 # Afterwards you can trace a NaN back to the operation that made it, and you know the usual sources:
 # `sqrt` and norms at zero, `torch.where`, a masked softmax, and float16. You need lessons
-# [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb). Allow 0 minutes.
+# [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb). Allow 78 minutes.
 # In a hurry? Choose *Run > Run All Cells* and skip to [Break](#Break).
 
 # %%

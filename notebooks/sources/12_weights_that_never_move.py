@@ -6,7 +6,7 @@
 #
 # Afterwards you can follow any weight from the loss to its update, and say at which link the chain
 # breaks. You need lessons [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb).
-# Allow 0 minutes. In a hurry? Choose *Run > Run All Cells* and skip to
+# Allow 78 minutes. In a hurry? Choose *Run > Run All Cells* and skip to
 # [Break](#Break).
 
 # %%

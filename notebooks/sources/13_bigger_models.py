@@ -7,7 +7,7 @@
 #
 # Afterwards you can say what each wrapper does to the computation graph, and read its errors. You
 # need lessons [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb), and no GPU.
-# Allow 0 minutes. The last part starts two more Python processes, and needs
+# Allow 73 minutes. The last part starts two more Python processes, and needs
 # about 1 GB in all. If memory is short, shut down the kernels of other lessons first.
 
 # %%

@@ -3,7 +3,7 @@
 #
 # Lessons 4, 5 and 6 build networks that find objects in an image. They share five ideas: boxes,
 # IoU, anchors, NMS and mAP. Nothing here is about
-# autograd. Allow 15 minutes.
+# autograd. Allow 13 minutes.
 
 # %%
 import matplotlib.pyplot as plt
