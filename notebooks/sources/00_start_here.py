@@ -26,8 +26,8 @@ show_progress()
 # |:--|--:|:--|
 # | [1. What backward needs](01_what_backward_needs.ipynb) | 46 | both of the common errors, in a few lines each |
 # | [2. The hourglass that remembered](02_hourglass.ipynb) | 57 | "Trying to backward through the graph a second time" |
-# | [3. A GRU that keeps its state](03_munkres_gru.ipynb) | 58 | the same error, from a hidden state |
-# | [4. YOLO-Tiny and the hand-written backward](04_yolo_tiny.ipynb) | 58 | "Legacy autograd function with non-static forward method" |
+# | [3. A GRU that runs out of memory](03_munkres_gru.ipynb) | 58 | the same error, and two fixes to choose from |
+# | [4. YOLO-Tiny and the hand-written backward](04_yolo_tiny.ipynb) | 59 | "Legacy autograd function with non-static forward method" |
 # | [5. YOLOv3 and the suspicious ReLU](05_yolov3_amp.ipynb) | 59 | "modified by an inplace operation" |
 # | [6. Region proposals: find the fault yourself](06_region_proposals.ipynb) | 58 | "a second time" again, and you find the cause alone |
 #

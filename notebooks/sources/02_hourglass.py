@@ -3,7 +3,7 @@
 #
 # We build a network that finds the joints of a stick figure. Its second training step fails with
 # **Trying to backward through the graph a second time**. You will learn a search that finds the
-# cause of that error in any network.
+# usual cause of that error.
 #
 # You need [lesson 1](01_what_backward_needs.ipynb). Allow 57 minutes. In a hurry? Click
 # [Break](#Break), and choose *Run > Run All Above Selected Cell*.
@@ -338,7 +338,7 @@ for step in range(1, 5):
 
 # %% [markdown]
 # The traceback points at `loss.backward()`, but that is only where the problem shows. The best clue
-# is the timing. Step 1 ran, and freed its saved tensors. Step 2's backward has reached one of those
+# is the timing. Step 1 ran, and freed its nodes' saved tensors. Step 2's backward has reached one of those
 # nodes. So **a tensor from step 1 is still in use**, and we have to find it.
 #
 # ## Look
@@ -489,7 +489,7 @@ moments["Forward 2: `ups` reads the old skips."] = draw(tensors, params=model)
 flip_through(moments)
 
 # %% [markdown]
-# The course's `diagnose()` confirms it. Its `culprit` is the line to change. (`suppress` hides the
+# The course's `diagnose()` watches a run, and names the `culprit`: the line to change. (`suppress` hides the
 # traceback.)
 
 # %%
@@ -505,8 +505,7 @@ run.findings[0]
 # %% [markdown]
 # ## Tempting fixes
 #
-# Setting every `.grad` to `None` is no use. `zero_grad()` does that already, and `.grad` is no part
-# of the graph. So we try what the message says, and we try `detach()`, which returns a skip's
+# We try what the message says, `retain_graph=True`. And we try `detach()`, which returns a skip's
 # numbers without their graph.
 
 
@@ -551,8 +550,8 @@ class DetachedHourglass(Hourglass):
 #   that path is not cut.
 
 # %% [markdown]
-# Ask four questions of any fix. `compare` answers them, by running each attempt beside a correct
-# network.
+# `compare` runs each attempt beside a correct network. Its four columns are the questions to ask of
+# any fix.
 
 # %%
 compare(
@@ -785,7 +784,7 @@ idle = [name for name, weight in model.named_parameters() if weight.grad is None
 print(f"{len(idle)} tensors get no gradient, such as {idle[0]}")
 
 # %% [markdown]
-# They also built a layer inside `forward`. Exercise 3 shows what that does.
+# Their other mistake is the one in Exercise 3, below.
 #
 # ### The method
 #
@@ -800,7 +799,7 @@ print(f"{len(idle)} tensors get no gradient, such as {idle[0]}")
 #    symptom.
 #
 # You are ready to try that on other programs: take [the first cases](09_your_own_code.ipynb#The-clinic)
-# of lesson 9, A to D. The next network is [3. A GRU that keeps its state](03_munkres_gru.ipynb).
+# of lesson 9, A to D. The next network is [3. A GRU that runs out of memory](03_munkres_gru.ipynb).
 
 # %% [markdown]
 # ## More practice

@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 3. A GRU that keeps its state
+# # 3. A GRU that runs out of memory
 #
 # We build a recurrent network that pairs workers with jobs. Its second training step fails with
 # **Trying to backward through the graph a second time**. Two different changes stop that error, and
@@ -65,7 +65,7 @@ show(figure, alt="Two GRUs read the pairs, by rows and by columns. A head scores
 # `None` means zeros. It returns an output for each item, and the last hidden state.
 #
 # Ours is **bidirectional**: it also reads from the end to the start, which doubles its output features.
-# With two layers, that makes four state vectors for each of the N matrices.
+# With two layers, that makes four state vectors for each of a batch's N matrices.
 
 
 # %%
@@ -93,7 +93,7 @@ Reader(features=1, hidden=32)(torch.zeros(8, 4, 4, 1)).shape
 # |:--|:--|
 # | 1. `self.rows` reads the costs. This step is written. | (N, rows, columns, 2 × hidden) |
 # | 2. Swap rows and columns, let `self.columns` read that, and swap them back. | the same |
-# | 3. `self.head` has three linear layers, to `hidden`, 64 and 1 features, with a ReLU after the first two. | (N, rows, columns, 1) |
+# | 3. `self.head` has three linear layers, to `hidden`, 64 and 1 features, with ReLUs between them. | (N, rows, columns, 1) |
 # | 4. Drop the last dimension, and apply a sigmoid. | (N, rows, columns) |
 
 
@@ -252,7 +252,7 @@ for step in range(1, 5):
 #
 # ### Which nodes do two steps share?
 #
-# The package has lesson 2's search, as `shared_nodes`. On a CPU, a GRU records new nodes for every
+# `shared_nodes` is lesson 2's search. On a CPU, a GRU records new nodes for every
 # item that it reads, so we keep the graphs small with 2×2 matrices.
 
 # %%
@@ -366,8 +366,8 @@ run.findings[0]
 # %% [markdown]
 # ## Tempting fixes
 #
-# We try both of the asker's ideas. They didn't show their `detach_()` method, so `ForumReader` is our
-# guess at what it did.
+# We try both of the asker's ideas. Their `detach_()` was not PyTorch's, and they didn't show it.
+# `ForumReader` is our guess.
 
 
 # %%
@@ -408,8 +408,8 @@ compare(
 # `detach()` returns a new tensor, which `ForumReader` throws away. And `retain_graph=True` meets
 # weights that `optimizer.step()` has overwritten, as in lesson 2.
 #
-# Then why did the asker's loop run on? Before PyTorch 1.5, optimizers wrote through `weight.data`, so
-# autograd didn't notice. We can avoid that error too, by leaving out the update.
+# Then why did the asker's loop run on? Before PyTorch 1.5, an optimizer's writes escaped the
+# version counter. To imitate that, we keep `retain_graph=True` and leave out the update.
 
 # %% [markdown] tags=["predict"]
 # **Predict.** What happens to the memory that the saved tensors take?
@@ -558,7 +558,7 @@ near = [model.columns.gru.bias_hh_l0]
 show(crop(dot, near, rows=5), alt="Each loss has a chain of its own, from one weight.")
 
 # %% [markdown]
-# `check_gradients` proves the gradients of `model.rows`. It can't make the choice for you:
+# `check_gradients` tests the gradients of `model.rows`. It can't make the choice for you:
 # `DetachReader` cuts nothing within one step, and would pass too.
 
 # %%
@@ -881,7 +881,7 @@ check("03.4")
 # ```
 # Training and validation shared one hidden state, so each started from the other's streams. Validation
 # runs under `no_grad`, so the state that it left had no graph, which hid the missing detach.
-# `running_loss` is harmless here too.
+# `running_loss` has no graph either.
 
 # %% [markdown] tags=["also-right"]
 # ```diff
@@ -951,7 +951,7 @@ check("03.4")
 # **3. A validation loop runs `running_loss += loss` under `torch.no_grad()`. Which graphs does that
 # keep alive?**
 #
-# - [ ] Every batch's. :: It would without `no_grad`. There, add `loss.item()` instead.
+# - [ ] Every batch's. :: Only without `no_grad`. Then add `loss.item()` instead.
 # - [ ] The last batch's. :: Does that batch record a graph?
 # - [x] None. :: Under `no_grad` no graph is recorded, so there is none to keep.
 

@@ -5,7 +5,7 @@
 # ourselves, as a custom `autograd.Function`. You will learn what such a `backward` must compute, how
 # it goes wrong, and how to prove it right.
 #
-# You need lessons [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb). Allow 58 minutes.
+# You need lessons [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb). Allow 59 minutes.
 # In a hurry? Click [Break](#Break), and choose *Run > Run All Above Selected Cell*.
 
 # %%
@@ -44,7 +44,7 @@ set_up()
 # fail at `self.saved_tensors`?**
 #
 # Our detector must find the class and [bounding box](appendix_boxes_and_anchors.ipynb#Boxes) of up
-# to three digits. YOLO ("You Only Look Once") lays a **grid** over the image, and each digit is
+# to three digits. YOLO ("You Only Look Once") lays an 8×8 **grid** over the image, and each digit is
 # reported by the cell that contains its centre. `encode` puts the right answers, the **ground
 # truth**, on that grid.
 
@@ -261,7 +261,8 @@ loss_at(YoloTiny(), plain_loss, step=1)
 # chain rule, the gradient with respect to $x$ is that vector times the Jacobian. So every `backward`
 # is a **vector-Jacobian product**. It returns one for each input, or `None` if none is needed.
 #
-# `forward` saves what `backward` will need on `ctx`, the **context**. We run it through `apply`.
+# `apply` runs `forward`, which saves what `backward` will need on `ctx`, the **context**. That is the
+# node itself: the result's `grad_fn`.
 
 
 # %%
@@ -438,7 +439,7 @@ compare(
 #
 # ### Exercise 2: finish the port (6 minutes)
 #
-# This port has today's static methods, but still keeps one node for all steps. Change `MyLoss` and
+# This rewrite is in today's style, like `Product`, but still keeps one `ctx` for all steps. Change `MyLoss` and
 # `MyCriterion` so that the gradient is right, even if the criterion is called twice in a step, as
 # `in_halves` does.
 
@@ -602,15 +603,15 @@ show(dot, alt="Each loss has a node of its own, and nothing links the two.")
 # %% [markdown]
 # Each step now reads its own node. But PyTorch never checks that a custom `backward` is right, so we must. `gradcheck` nudges each input,
 # builds the Jacobian from how the result changes, and compares `backward` with that. It needs double
-# precision, and small inputs.
+# precision, and few numbers.
 
 # %%
 output, target, factor = torch.rand(3, 2, 5, dtype=torch.double)
 torch.autograd.gradcheck(YoloLoss.apply, (output.requires_grad_(), target, factor))
 
 # %% [markdown]
-# `check_gradients` tests the node inside the network. One of YOLO's targets, the confidence, is
-# computed from the output and detached on purpose. A nudge would move it, and a right gradient would
+# `check_gradients` tests the node inside the network. The confidence's target is how well the
+# predicted box fits: it is computed from the output, and detached on purpose. A nudge would move it, and a right gradient would
 # look wrong. So we hold the targets fixed.
 
 # %%
@@ -785,6 +786,17 @@ def train_per_image():
 # %%
 check("04.3")
 
+
+# %% tags=["conditions"]
+def comparisons():
+    output = torch.rand(2, 20, 8, 8, requires_grad=True)
+    target, factor = target_and_factor(output, torch.zeros_like(TRUTH[:2]))
+    PerImageLoss.apply(output, target, factor).backward()
+    assert torch.allclose(output.grad, derivative(output, target, factor), atol=1e-5), (
+        "It trains, but the gradient is wrong for a batch in which no image has a digit."
+    )
+
+
 # %% [markdown] tags=["hint"]
 # Compare this `backward` with the one in `YoloLoss`. Which of its arguments does it never use? The
 # chain rule needs that argument whenever the loss is scaled afterwards, as it is in `in_halves`.
@@ -832,7 +844,7 @@ check("04.3")
 # %% [markdown]
 # ### What else was wrong
 #
-# The asker's `backward` had both of that exercise's mistakes. Their loop built a new optimizer at each
+# Unlike our copy, the asker's `backward` had both of that exercise's mistakes. Their loop built a new optimizer at each
 # change of learning rate, which loses its momentum. And their network ended in a ReLU, which passes
 # no gradient to a negative input. How many of the outputs that should rise would be stuck?
 
@@ -1050,7 +1062,7 @@ check("04.4")
 #
 # ### What `retain_graph=True` computed
 #
-# Here is one image from each of three batches, under the size of its gradient in each cell.
+# For one image in each of three batches, we plot the gradient's size in each cell.
 
 # %%
 torch.manual_seed(0)
@@ -1083,6 +1095,6 @@ with torch.device("meta"):
 print(f"{sum(p.numel() for p in full_size.parameters()):,} parameters")
 
 # %% [markdown]
-# The question doesn't show the inside of its loss, so ours follows the paper: Redmon, Divvala,
+# The question doesn't show its loss's formula, so ours follows the paper: Redmon, Divvala,
 # Girshick and Farhadi, [You Only Look Once](https://arxiv.org/abs/1506.02640) (2016). For more on
 # Functions, read [Extending PyTorch](https://docs.pytorch.org/docs/stable/notes/extending.html).

@@ -39,8 +39,8 @@ set_up()
 # Their task was **object detection**. Our scenes hold up to three digits, and we want each one's
 # class and [bounding box](appendix_boxes_and_anchors.ipynb#Boxes). YOLOv3 lays three grids over the
 # image. Each grid has three [**anchors**](appendix_boxes_and_anchors.ipynb#Anchors): typical box
-# sizes, which the network corrects. The cell that contains a digit's centre should report it, on
-# each grid with an anchor of about its size.
+# sizes, which the network corrects. On each grid that has an anchor of about a digit's size, the
+# cell at the digit's centre should report it.
 
 # %%
 SCENES = make_scenes(4000, seed=1)
@@ -108,7 +108,7 @@ Residual(width=32)(torch.zeros(1, 32, 16, 16)).shape
 # ### The backbone
 #
 # YOLOv3's backbone is called Darknet, and is built from a list of stages. Each stage halves the
-# feature map's size, and has a number of channels and of residual blocks.
+# feature map's size. `CONFIG` gives its channels and residual blocks.
 
 # %%
 CONFIG = [(16, 0), (32, 1), (64, 1), (64, 1)]
@@ -524,7 +524,7 @@ run.findings[0]
 # %% [markdown]
 # ## Tempting fixes
 #
-# The message names a `HalfTensor`, so it is tempting to blame AMP. Or to try `retain_graph=True`.
+# `HalfTensor` in the message means float16, so you might blame AMP, or try `retain_graph=True`.
 # This function tries one step, and also counts the writes to the head's output.
 
 
@@ -830,8 +830,8 @@ assert loss.isnan(), "The mean of an empty tensor should be NaN."
 # So once the write is mended, their loss is NaN: the mean of nothing is 0/0. That is why our `mean`
 # divides by at least 1.
 #
-# Their objectness target was computed from the prediction and not detached, so that term could fall
-# without limit. Their loss also had both faults of exercise 4.
+# Their objectness target was a multiple of the prediction, and not detached. So training moved the
+# target too, and that term could fall without limit. Their loss also had both faults of exercise 4.
 #
 # ### Remember
 #
@@ -1059,7 +1059,6 @@ def remark():
 # - [ ] The write is gone, since ReLU works in place. :: A plain ReLU makes a new tensor. The write
 #   was in another line, and you didn't touch it.
 # - [ ] PyTorch no longer checks versions. :: It still checks the tensor that SiLU saved, its input.
-#   It skips the check only in special cases, such as checkpointing and `save_on_cpu`.
 
 # %% [markdown] tags=["quiz"]
 # **3. Under AMP, the first few calls of `scaler.step` leave the weights as they were. Why?**

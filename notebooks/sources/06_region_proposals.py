@@ -501,16 +501,16 @@ def four_steps(backbone, rpn, features, retain=False, both=False, labels=LABELS)
 # **Predict.** In lesson 2, `retain_graph=True` led to the in-place error, because the update
 # overwrote weights that the old graph had saved. What happens here, where we train only the RPN?
 #
-# - [x] The loop runs. :: The old graph has saved only the backbone's weights, and nothing updates
+# - [x] The loop runs. :: The only weights in the old graph are the backbone's, and nothing updates
 #   them. But every `backward()` now runs through the whole backbone, for gradients that nobody
 #   uses.
-# - [ ] The in-place error again. :: The old graph has saved only the backbone's weights, and the
+# - [ ] The in-place error again. :: The only weights in the old graph are the backbone's, and the
 #   optimizer doesn't update those.
 # - [ ] Still the second-backward error. :: That error needs a freed node, and now nothing is freed.
 
 # %% [markdown]
 # We also try it with both networks training. And in case the reused labels are to blame, we detach
-# them and switch on their `requires_grad`.
+# them.
 
 
 # %%
@@ -527,7 +527,7 @@ compare(
     {
         "`retain_graph=True`": attempt(retain=True),
         "the same, training both": attempt(retain=True, both=True),
-        "detach the labels": attempt(labels=LABELS.detach().requires_grad_()),
+        "detach the labels": attempt(labels=LABELS.detach()),
     },
     reference=rpn_alone,
 )
@@ -804,7 +804,7 @@ print(f"{misplaced.sum()} of 576 anchors get their objectness from another cell.
 #
 # - A tensor that is computed from trainable weights before the loop is a **holder** of its graph,
 #   even if its numbers never change.
-# - If those weights are frozen, compute it under `no_grad`. If they should learn, compute it in
+# - If those weights shouldn't learn, compute it under `no_grad`. If they should learn, compute it in
 #   every step.
 # - A freed graph stays freed when you run a cell again. Restart the kernel before you judge a fix.
 #

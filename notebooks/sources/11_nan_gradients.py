@@ -822,6 +822,16 @@ def train_embedding():
 # %%
 check("11.2")
 
+
+# %% tags=["conditions"]
+def remark():
+    points = torch.tensor([[1.0, 2, 3], [1, 2, 3], [0, 1, 0]], requires_grad=True)
+    contrastive_loss(points, torch.tensor([0, 0, 1])).backward()
+    return "But two equal points would still give a NaN gradient." * bool(
+        points.grad.isnan().any()
+    )
+
+
 # %% [markdown] tags=["hint"]
 # Call `train_embedding()` in anomaly mode. Which node returns the first NaN?
 
@@ -869,7 +879,7 @@ check("11.2")
 # finite. Make its gradient finite and right at every $x$, with the same output.
 
 
-# %% tags=["exercise"]
+# %% tags=["exercise", "any-layers"]
 def soft_limit(x):
     return torch.where(x > 1, 2 * x.sqrt() - 1, x)
 

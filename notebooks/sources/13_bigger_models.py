@@ -737,7 +737,7 @@ check("13.1")
 #
 # This is how language models are often fine-tuned: the embedding is frozen, and the rest is
 # checkpointed. Make `middle` learn. Keep the embedding frozen, and keep the checkpoint: the check
-# counts how often `middle` runs.
+# counts how often `middle` runs, so add no other pass.
 
 
 # %% tags=["exercise"]
@@ -766,7 +766,9 @@ def comparisons():
     in_backward = []
 
     def note(module, _):
-        in_backward.append(any(f.name == "backward" for f in traceback.extract_stack()))
+        in_backward.append(
+            any(f.name in ("backward", "grad") for f in traceback.extract_stack())
+        )
 
     with nn.modules.module.register_module_forward_pre_hook(note):
         fine_tune()

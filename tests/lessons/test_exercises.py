@@ -217,6 +217,7 @@ WRONG = [
 ]  # fmt: skip
 RIGHT = [
     ("02.3", EIGHT_SLOPES),
+    ("02.3", (*EIGHT_SLOPES, "        optimizer.step()", "        nn.utils.clip_grad_norm_(model.parameters(), 0.01)\n        optimizer.step()")),
     ("02.2", ("if size not in self.maps:", "if True:", "1, 4, 3", "1, 5, 3", "(8, 6", "(10, 6")),
     ("06.1", (*FINE_TUNE, "rpn.parameters(), ", '[{"params": rpn.parameters()}, {"params": backbone.parameters(), "lr": 0.01}], ')),
     ("06.1", (*FINE_TUNE, "    optimizer = ", "    backbone.layers[:-1].requires_grad_(False)\n    optimizer = ", "rpn.parameters(), ", "[*rpn.parameters(), *backbone.layers[-1].parameters()], ")),

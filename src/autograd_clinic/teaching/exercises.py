@@ -84,6 +84,7 @@ def judge(exercise: Exercise, namespace: Namespace) -> Verdict:
     if _is_untouched(exercise, namespace):
         message = "When you are ready, edit the cell above, run it, and run this check."
         if not exercise.prediction and not exercise.driver:
+            message += " Keep its layers and data."
             message += f" To try it as it stands, call `{exercise.function}()` in a new cell."
         return Verdict(None, message)
     return judge_behaviour(exercise, namespace)

@@ -54,6 +54,9 @@ def judge_repair(exercise: Exercise, namespace: Namespace) -> Verdict:
     if flaw is None:
         return Verdict(True, f"{_praise(trial)} {bench.remark()}".strip())
 
+    if flaw.brief == OTHER_LAYERS:  # It may be right, but nothing here can tell.
+        return Verdict(None, flaw.sentence)
+
     answer, line = (
         text_of_answer(exercise, namespace),
         failing_line(flaw.frames, exercise, namespace),
@@ -204,8 +207,10 @@ class _Bench:
 
 class _SmallerLoss(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.backward:
-            args = (0.3 * args[0], *args[1:])
+        if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            losses = args[0]
+            smaller = 0.3 * losses if isinstance(losses, Tensor) else [0.3 * one for one in losses]
+            args = (smaller, *args[1:])
         return func(*args, **(kwargs or {}))
 
 

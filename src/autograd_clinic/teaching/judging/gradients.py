@@ -33,7 +33,8 @@ def layers_flaw(match: Match) -> Flaw | None:
         return Flaw(
             OTHER_LAYERS,
             f"It runs, but it trains {named(new[:1])}, and the task's program has no place for "
-            f"that weight of shape `{new[0].shape}`. Keep the layers and their sizes as they were.",
+            f"that weight of shape `{new[0].shape}`. To be checked, it must keep the layers and "
+            "their sizes.",
         )
     return None
 
@@ -175,6 +176,9 @@ def finite_difference_flaw(trial: Trial, reference: Trial) -> Flaw | None:
     for weight in weights:
         if (gradient := _gradient(weight, 2)) is None:
             continue
+        unclipped = weight.updates[2].unclipped
+        if unclipped is not None and _is_right(weight.updates[2], unclipped, noise=0):
+            gradient = unclipped
         direction = _unit(np.random.default_rng(weight.index).standard_normal(weight.shape))
         direction = _unit(direction + 2 * _unit(gradient))
         claimed = float((gradient * direction).sum())

@@ -100,6 +100,8 @@ class _Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _BACKWARDS:
             return self._backward(func, args, kwargs)
+        if func == Tensor.grad.__set__ and args[0] in self.weights:  # type: ignore[union-attr]
+            self.unclipped[self.weights[args[0]]] = _array(args[1])
         given = _flat([*args, *kwargs.values()])
         unused = [self._appear(tensor) for tensor in given if _is_weight(tensor)]
         if _RANDOM.search(name := getattr(func, "__name__", "")) and not kwargs.get("generator"):
@@ -130,14 +132,14 @@ class _Recorder(TorchFunctionMode):
         tensors = [value for value in given if isinstance(value, Tensor)]
         sizes = tensors[0].shape if tensors else [size for size in given if type(size) is int]
         kind = ("randn" in name or "normal" in name, *sizes)
-        draw = Draw(kind, torch.get_rng_state().numpy().tobytes())
+        state = torch.get_rng_state().numpy().tobytes()
         # A seed that both programs set gives equal states. Otherwise draws of a kind go in order.
-        alike = [other for other in self.script.draws if other.kind == kind]
-        if alike:
-            draw = draw if draw in alike else alike[0]
+        if alike := [draw for draw in self.script.draws if draw.kind == kind]:
+            draw = next((draw for draw in alike if draw.state == state), alike[0])
             self.script.draws.remove(draw)
-            torch.set_rng_state(torch.frombuffer(bytearray(draw.state), dtype=torch.uint8))
-        self.trial.draws.append(draw)
+            state = draw.state
+            torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        self.trial.draws.append(Draw(kind, state, self.backward_calls))
 
     def _backward(self, func: Any, args: Any, kwargs: Any) -> Any:
         self.retained |= bool(kwargs.get("retain_graph") and not kwargs.get("create_graph"))
@@ -193,7 +195,22 @@ class _Recorder(TorchFunctionMode):
         finally:
             self.is_recording = False
 
-    def before_update(self, optimizer: Optimizer, *_: Any) -> None:
+    def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        closure = kwargs.get("closure") or next(iter(args[1:]), None)
+        if closure is None:
+            self._note_update(optimizer)
+            return None
+        calls = itertools.count()
+
+        def noting() -> Any:
+            loss = closure()
+            if not next(calls):  # Later calls, as in LBFGS, are at weights on trial.
+                self._note_update(optimizer)
+            return loss
+
+        return args[:1], {**kwargs, "closure": noting}
+
+    def _note_update(self, optimizer: Optimizer) -> None:
         with self._recording():
             self._name_the_weights()
             updates = {}

@@ -3,14 +3,16 @@
 That gives the right gradients for that very run, whatever its optimizer, rates and seed.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from autograd_clinic.teaching.judging.recorder import run_trial
-from autograd_clinic.teaching.judging.trial import Script, Trial, Weight
+from autograd_clinic.teaching.judging.trial import Draw, Script, Trial, Weight
 
 Pairs = dict[Weight, Weight]  # for a weight of the reference, the one that plays its part
 
@@ -36,7 +38,7 @@ class Match:
 
     @cached_property
     def replay(self) -> Trial:
-        script = Script(list(self.trial.draws))
+        script = Script(_training_draws(self.trial, self.reference))
         for theirs, mine in self.pairs.items():
             if theirs.updates and theirs.first_use and mine.start is not None:
                 script.starts[theirs.index, theirs.first_use] = mine.start
@@ -44,6 +46,20 @@ class Match:
                 if (value := mine.value_after(step)) is not None:
                     script.values[theirs.index, update] = value
         return run_trial(self.reference.program, script)
+
+
+def _training_draws(trial: Trial, reference: Trial) -> list[Draw]:
+    """Without those of a validation pass: between two backward calls, the last ones train."""
+    most: Counter[Any] = Counter()
+    for (kind, _), count in Counter((d.kind, d.backward_calls) for d in reference.draws).items():
+        most[kind] = max(most[kind], count)
+    later: Counter[Any] = Counter()
+    kept = []
+    for draw in reversed(trial.draws):
+        later[draw.kind, draw.backward_calls] += 1
+        if not draw.backward_calls or later[draw.kind, draw.backward_calls] <= most[draw.kind]:
+            kept.append(draw)
+    return kept[::-1]
 
 
 def matches(trial: Trial, references: Sequence[Trial]) -> Iterator[Match]:

@@ -56,6 +56,7 @@ class Draw(NamedTuple):
 
     kind: tuple[Any, ...]
     state: bytes
+    backward_calls: int  # before it
 
 
 @dataclass
