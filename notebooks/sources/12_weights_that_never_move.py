@@ -647,7 +647,11 @@ table(["gradient of the head's bias", "entry 0", "entry 1", "entry 2"], rows)
 
 # %% tags=["claim"]
 whole, divided, summed, cleared = gradients.values()
-torch.testing.assert_close([divided, summed], [whole, 4 * whole])
+torch.testing.assert_close(
+    [divided, summed],
+    [whole, 4 * whole],
+    msg="The divided parts should give the whole batch's gradient, and their sum four times that.",
+)
 assert not torch.allclose(cleared, whole, atol=1e-3), (
     "Clearing inside the loop should give another gradient than the whole batch."
 )

@@ -169,7 +169,7 @@ for name, call in {"plain": plain, "checkpointed": checkpointed}.items():
     gradients.append([parameter.grad for parameter in model.parameters()])
 
 table(["", "MB after forward", "peak MB", "runs of a block", "GFLOP"], rows)
-torch.testing.assert_close(*gradients)
+torch.testing.assert_close(*gradients, msg="Checkpointing should change no gradient.")
 
 # %% tags=["claim"]
 assert 0.25 < rows[1][2] / rows[0][2] < 0.45 and 1.25 < rows[1][4] / rows[0][4] < 1.4, (
