@@ -26,8 +26,8 @@ def test_a_fresh_copy_from_the_start_page_to_a_solved_exercise(tmp_path):
         run_all(page)
         error = lesson.locator('[data-mime-type="application/vnd.jupyter.stderr"]').first
         expect(error).to_contain_text("Trying to backward through the graph a second time")
-        graph = lesson.get_by_alt_text("The graphs of batch 1")
-        assert graph.evaluate("image => image.naturalHeight") > 200
+        graph = lesson.get_by_alt_text("One chain of shared nodes")
+        assert 200 < graph.evaluate("image => image.naturalHeight") < 650
 
         widget = lesson.locator(".widget-vbox").first
         first_picture = widget.locator("img").get_attribute("src")

@@ -194,7 +194,11 @@ def test_check(learner):
 
 def test_every_import_of_the_lessons_works(learner):
     sources = [path.read_text(encoding="utf-8") for path in ROOT.glob("notebooks/sources/*.py")]
-    imports = set(re.findall("^from autograd_clinic.*", "\n".join(sources), re.MULTILINE))
+    imports = set(
+        re.findall(
+            r"^from autograd_clinic\S* import (?:\([^)]*\)|.*)", "\n".join(sources), re.MULTILINE
+        )
+    )
     assert imports
     (learner.home / "imports.py").write_text("\n".join(imports))
     learner.run("python", "imports.py")

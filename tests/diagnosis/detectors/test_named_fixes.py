@@ -2,6 +2,7 @@
 
 import pytest
 
+from autograd_diagnosis.graph import internals
 from tests.diagnosis.advice.trials import assert_same, gradients_of
 from tests.diagnosis.conftest import PRELUDE
 
@@ -47,7 +48,10 @@ def test_a_write_gets_its_own_line_with_a_new_tensor(watch, line, new_line, mean
 )
 def test_a_write_that_no_plain_edit_mends_gets_the_name_of_its_tensor(watch, line):
     (found,) = watch(WRITING.format(line)).findings
-    assert found.fix.startswith("Make a new tensor instead of writing into `act`")
+    # Before 2.10, PyTorch doesn't show an overwritten tensor, so only the line can name it.
+    by_shape = not internals.SLOTS_ARE_OPEN and not line.startswith("act")
+    name = "a tensor of shape (8, 4)" if by_shape else "`act`"
+    assert found.fix.startswith(f"Make a new tensor instead of writing into {name}")
     assert len(str(found).splitlines()) < 20
 
 
