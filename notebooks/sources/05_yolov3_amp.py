@@ -26,6 +26,7 @@ from autograd_clinic.teaching import Progress, browse, check, set_up, show
 from autograd_clinic.teaching import side_by_side, table
 from autograd_clinic.teaching.plots import yolov3 as plots
 from autograd_clinic.teaching.plots.scenes import plot_detections
+from autograd_clinic.teaching.search import crop_to
 
 set_up()
 
@@ -497,7 +498,7 @@ def picture(term, show_saved=False):
     dot = make_dot(output, params=names, show_saved=show_saved)
     if output._base.grad_fn is not relu:
         dot.node(str(id(output._base.grad_fn)), fillcolor="plum", xlabel="the write")
-    return plots.crop_to(dot, relu)
+    return crop_to(dot, relu)
 
 
 innocent, guilty = picture(class_term, show_saved=True), picture(box_term)

@@ -309,7 +309,6 @@ def guarded(x):
 def comparisons():
     flaw = pieces.flaw_of_piece(2, guarded, globals(), pieces.RETAINING)
     assert not flaw, flaw
-    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -441,7 +440,6 @@ def guarded(root):
 def comparisons():
     flaw = pieces.flaw_of_piece(3, guarded, globals(), pieces.RETAINING)
     assert not flaw, flaw
-    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -568,7 +566,6 @@ def guarded(root, run):
 def comparisons():
     flaw = pieces.flaw_of_piece(4, guarded, globals(), pieces.RETAINING)
     assert not flaw, flaw
-    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -725,7 +722,6 @@ def comparisons():
         5, guarded, globals(), pieces.FREEING + pieces.RETAINING
     )
     assert not flaw, flaw
-    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -844,7 +840,6 @@ def comparisons():
         6, guarded, globals(), pieces.FREEING + pieces.RETAINING
     )
     assert not flaw, flaw
-    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -973,7 +968,6 @@ def guarded(x, other):
 def comparisons():
     flaw = pieces.flaw_of_piece(7, guarded, globals(), pieces.WRITES + pieces.RETAINING)
     assert not flaw, flaw
-    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -1100,7 +1094,6 @@ def comparisons():
         8, guarded, globals(), pieces.WRITES * 2 + pieces.RETAINING
     )
     assert not flaw, flaw
-    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -1191,7 +1184,6 @@ def comparisons():
         9, guarded, globals(), pieces.DETACHES * 2 + pieces.WRITES
     )
     assert not flaw, flaw
-    yield from ()
 
 
 # %% [markdown] tags=["hint"]
@@ -1412,7 +1404,6 @@ def guarded(loss, retain_graph):
 def comparisons():
     flaw = pieces.flaw_of_piece(10, guarded, globals(), pieces.WRITES + pieces.FREEING)
     assert not flaw, flaw
-    yield from ()
 
 
 # %% [markdown] tags=["hint"]

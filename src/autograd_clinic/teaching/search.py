@@ -69,11 +69,28 @@ def crop(dot: Digraph, near: Iterable[Node | Tensor], rows: int = 9) -> Digraph:
 
     small = Digraph(node_attr=dot.node_attr, graph_attr={"forcelabels": "true"})
     for line in dot.body:
-        if (found := _EDGE.match(line) or _NODE.match(line)) and set(found.groups()) <= kept:
+        if _boxes(line) <= kept:
             small.body.append(line)
     for gap in sorted(gaps, key=lambda gap: outputs.index(gap[1]) if gap[1] in outputs else -1):
         small.edge(*gap, label=" more nodes", style="dashed", fontname="monospace", fontsize="9")
     return small
+
+
+def crop_to(dot: Digraph, node: Node) -> Digraph:
+    """`crop` of a view's torchviz picture, plus its base and the tensors that `node` saved."""
+    small = crop(dot, near=[node])
+    # Another node's line to a weight that it saved would draw a loop.
+    lines = [line for line in dot.body if "dir=none" not in line or str(id(node)) in _boxes(line)]
+    extra = [line for line in lines if "dir=none" in line or "darkolivegreen3" in line]
+    kept = {box for line in small.body + extra for box in _boxes(line)}
+    gaps = [line for line in small.body if "style=dashed" in line]
+    small.body = [line for line in lines if _boxes(line) <= kept] + gaps
+    return small
+
+
+def _boxes(line: str) -> set[str]:
+    """The one box that a line of DOT defines, or the two that it joins."""
+    return set(re.findall(r"\d+", line.partition("[")[0]))
 
 
 def _skipped(start: list[str], rows: int) -> int:

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torchviz import make_dot
 
-from autograd_clinic.teaching.plots.yolov3 import crop_to
+from autograd_clinic.teaching.search import crop_to
 
 
 def test_only_the_chosen_node_keeps_its_saved_tensor():

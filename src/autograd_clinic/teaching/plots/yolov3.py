@@ -1,20 +1,16 @@
 """YOLOv3's layers and targets, a write into a head's output, and the gradient scaler at work."""
 
-import re
 from collections.abc import Sequence
 
 import torch
-from graphviz import Digraph
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from autograd_clinic.models.yolov3 import OBJECT, YoloV3
 from autograd_clinic.teaching.pictures import BLUE, GREY, ORANGE, RED
 from autograd_clinic.teaching.plots import feature_maps as maps
 from autograd_clinic.teaching.plots.scenes import add_boxes, add_grid, scene_panels
-from autograd_clinic.teaching.search import crop
 
 
 def plot_targets(image: Tensor, truth: tuple[Tensor, Tensor], targets: Sequence[Tensor]) -> Figure:
@@ -30,23 +26,6 @@ def plot_targets(image: Tensor, truth: tuple[Tensor, Tensor], targets: Sequence[
                 Rectangle((column * side, row * side), side, side, fc=ORANGE, alpha=0.6)
             )
     return panels[0].figure  # type: ignore[return-value]
-
-
-def crop_to(dot: Digraph, node: Node) -> Digraph:
-    """`crop` of a view's torchviz picture, plus its base and the tensors that `node` saved."""
-    small = crop(dot, near=[node])
-    # Another node's line to a weight that it saved would draw a loop.
-    lines = [line for line in dot.body if "dir=none" not in line or str(id(node)) in _boxes(line)]
-    extra = [line for line in lines if "dir=none" in line or "darkolivegreen3" in line]
-    kept = {box for line in small.body + extra for box in _boxes(line)}
-    gaps = [line for line in small.body if "style=dashed" in line]
-    small.body = [line for line in lines if _boxes(line) <= kept] + gaps
-    return small
-
-
-def _boxes(line: str) -> set[str]:
-    """The one box that a line of DOT defines, or the two that it joins."""
-    return set(re.findall(r"\d+", line.partition("[")[0]))
 
 
 def plot_write(before: Tensor, after: Tensor) -> Figure:
