@@ -16,6 +16,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from autograd_diagnosis.launch import processes
 from autograd_diagnosis.launch.destinations import save_report
 from autograd_diagnosis.launch.output import is_stream, write_whole
 from autograd_diagnosis.report import Finding, Report
@@ -164,16 +165,19 @@ class Job:
     def refresh_json(self) -> None:
         if not self.settings.json or is_stream(Path(self.settings.json)):
             return
-        # Another process may write at the same time, so whoever writes looks again afterwards.
-        written = None
-        while not self._has_ended() and written != (report := self.report(final=False)).as_json():
-            self.write_json(report, "running")
-            written = report.as_json()
+        # In turn, so that a slow process never replaces a newer report, or the final one.
+        with processes.taking_turns(self.folder / "json.lock"):
+            if not self._has_ended():
+                self._save_json(self.report(final=False), "running")
 
     def write_json(self, report: Report, ending: str) -> None:
-        if ending != "running":
+        """The final report, which ends the job."""
+        with processes.taking_turns(self.folder / "json.lock"):
             with suppress(OSError):
                 (self.folder / "settings").unlink()
+            self._save_json(report, ending)
+
+    def _save_json(self, report: Report, ending: str) -> None:
         if self.settings.json:
             save_report(Path(self.settings.json), {**report.as_json(), "ending": ending})
 

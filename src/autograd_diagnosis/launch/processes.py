@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
 
 # These free a program's shared memory once it has ended, and run none of its code.
 _CLEANERS = ("resource_tracker import main", "torch_shm_manager")
+_LONGEST_TURN_SECONDS = 10
 
 
 def mark_as_alive(job: "Job") -> None:
@@ -42,6 +45,18 @@ def take_lock(descriptor: int) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     return True
+
+
+@contextmanager
+def taking_turns(path: Path) -> Iterator[None]:
+    """Lets one process at a time run the block, but never waits for good for a stopped one."""
+    deadline = time.monotonic() + _LONGEST_TURN_SECONDS
+    with ExitStack() as stack:
+        with suppress(OSError):  # As when the job is over.
+            lock = stack.enter_context(path.open("ab"))
+            while not take_lock(lock.fileno()) and time.monotonic() < deadline:
+                time.sleep(0.005)
+        yield
 
 
 def training_workers(job: "Job", also_finished: bool = False) -> set[int]:

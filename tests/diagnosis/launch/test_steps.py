@@ -158,3 +158,33 @@ def test_a_loop_that_clears_its_gradients_and_never_updates_ends_soon(project):
     assert project.diagnose("--steps", "5", "train.py").returncode == 1
     report = project.report()
     assert report["findings"][0]["cause"] == "missing-step" and report["backward_calls"] < 100
+
+
+SLOW_LAST_WRITE = """
+import os, pathlib, time, training
+import autograd_diagnosis.launch.job as job
+
+def save_slowly(path, content, save=job.save_report):
+    if content["steps"] == 3:
+        # As another worker would, which has finished first.
+        job.Job.join(pathlib.Path(os.environ["AUTOGRAD_CLINIC_JOB"])).mark_steps_done()
+        time.sleep(1)
+    save(path, content)
+
+job.save_report = save_slowly
+training.right(10**9)
+"""
+
+
+def test_a_slow_worker_does_not_replace_the_final_report(project):
+    project.write("worker.py", SLOW_LAST_WRITE)
+    # The job stays alive after its report, for long enough that the worker writes.
+    project.write(
+        "train.py",
+        "import subprocess, sys\n"
+        "import autograd_diagnosis.launch.steps as steps, time\n"
+        "steps.wait_for_saves = lambda *args: time.sleep(1.5)\n"
+        "subprocess.run([sys.executable, 'worker.py'])",
+    )
+    assert project.diagnose("--steps", "3", "train.py").returncode == 0
+    assert (project.report()["steps"], project.report()["ending"]) == (3, "steps")
