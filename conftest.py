@@ -5,8 +5,11 @@ import os
 import shutil
 import signal
 import tempfile
+from pathlib import Path
 
 import pytest
+
+from autograd_clinic.datasets.smears import write_smears
 
 _empty = tempfile.mkdtemp(prefix="autograd-clinic-tests-")
 atexit.register(shutil.rmtree, _empty, ignore_errors=True)
@@ -22,6 +25,9 @@ os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", "localhost", direct
 os.environ["MATPLOTLIBRC"] = os.devnull
 # The last digits of a result depend on the number of threads.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+os.environ["AUTOGRAD_CLINIC_DEVICE"] = "cpu"
+# Lesson 14 gets drawings in place of its photographs, so that no test needs the network.
+os.environ["AUTOGRAD_CLINIC_BCCD"] = str(write_smears(Path(_empty, "smears"), 16, 4, flawed=2))
 # A shell starts a background job with Ctrl-C ignored, and some tests interrupt what they start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

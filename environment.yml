@@ -17,12 +17,15 @@ dependencies:
   - nbgitpuller>=1.2,<2
   - nbval>=0.11,<0.12
   - numpy>=1.26,<3
+  - pillow>=10
+  - pooch>=1.8,<2
   - psutil>=6
   - pygraphviz>=2.0,<3
   - python-graphviz>=0.20,<1
   - scikit-learn>=1.5,<2
   - scipy>=1.13,<2
   - setuptools>=70
+  - tqdm>=4.66,<5
   - pip
   - pip:
       - torchviz>=0.0.3,<0.1

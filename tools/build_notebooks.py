@@ -36,6 +36,8 @@ def build(name: str, text_only: bool) -> None:
         for cell in notebook.cells:
             if cell.cell_type == "code":
                 cell.outputs = [_for_readers(output) for output in cell.outputs]
+                if "photographs" in cell.metadata.get("tags", []):
+                    cell.outputs = [_without_photographs(output) for output in cell.outputs]
         print(f"{name}: {measured.cpu_seconds:.0f} s of CPU, {measured.peak_mb:.0f} MB")
     path.write_text(nbformat.writes(notebook) + "\n", "utf-8", newline="\n")
 
@@ -56,6 +58,13 @@ def _for_readers(output: NotebookNode) -> NotebookNode:
     if "text" in output:
         output.text = _without_paths(output.text)
     return output
+
+
+def _without_photographs(output: NotebookNode) -> NotebookNode:
+    """They are other people's, so the course stores none. nbval compares the text alone."""
+    note = "<p><i>The photographs are not stored here. Run the lesson to see them.</i></p>"
+    data = {"text/html": note, "text/plain": output.data["text/plain"]}
+    return nbformat.v4.new_output("display_data", data)
 
 
 def _without_paths(text: str) -> str:

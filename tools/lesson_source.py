@@ -9,6 +9,7 @@ import jupytext
 import nbformat
 from nbformat import NotebookNode
 
+from autograd_clinic.teaching.checking.edits import apply_diff
 from autograd_clinic.teaching.pictures import inline_html
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -51,7 +52,7 @@ def to_notebook(cells: list[NotebookNode]) -> NotebookNode:
     hints = solutions = 0
     for cell in cells:
         tag = tag_of(cell)
-        if tag == "exercise":
+        if tag in ("exercise", "script-check"):
             hints = solutions = 0
         if tag in ("hint", "solution"):
             is_first = not (hints or solutions)
@@ -134,6 +135,8 @@ def answers(cells: list[NotebookNode]) -> dict[str, dict]:
     found: dict[str, dict] = {}
     for cell, following in zip(cells, [*cells[1:], None], strict=True):
         tag = tag_of(cell)
+        if tag == "script-check":
+            break
         if tag == "exercise":
             call = re.fullmatch(r'check\("(\w+\.\d+)"\)', following.source if following else "")
             if not call or call[1] in found:
@@ -163,9 +166,19 @@ def _answer(markdown: str, exercise: dict) -> dict[str, str]:
     return {"code": code, "reason": " ".join(markdown.replace(block[0], "").split())}
 
 
+def _script_fixes(cells: list[NotebookNode]) -> dict[str, dict]:
+    """For the exercises on a script beside the lesson: the diff in each one's solution."""
+    checks = [cell.source.split('"')[1] for cell in cells if tag_of(cell) == "script-check"]
+    solutions = [cell.source for cell in cells if checks and tag_of(cell) == "solution"]
+    return {
+        number: {"script_fix": DIFF.findall(solution)[0]}
+        for number, solution in zip(checks, solutions, strict=True)
+    }
+
+
 def to_exercises(cells: list[NotebookNode]) -> dict[str, dict]:
     """What `check` needs. The also-right and also-wrong answers stay out, to test it fairly."""
-    return {
+    return _script_fixes(cells) | {
         number: {
             "starter": parts["starter"],
             "solutions": [solution["code"] for solution in parts["solution"]],
@@ -174,16 +187,3 @@ def to_exercises(cells: list[NotebookNode]) -> dict[str, dict]:
         }
         for number, parts in answers(cells).items()
     }
-
-
-def apply_diff(code: str, diff: str) -> str:
-    """Applies hunks that `@@` lines divide. Each hunk's old lines must stand exactly once."""
-    text = f"\n{code}\n"
-    for hunk in re.split(r"^@@.*\n", diff, flags=re.MULTILINE):
-        lines = hunk.splitlines()
-        old = "".join(f"\n{line[1:]}" for line in lines if not line.startswith("+")) + "\n"
-        new = "".join(f"\n{line[1:]}" for line in lines if not line.startswith("-")) + "\n"
-        if text.count(old) != 1:
-            raise ValueError(f"These lines stand {text.count(old)} times in the starter:{old}")
-        text = text.replace(old, new)
-    return text.strip("\n")

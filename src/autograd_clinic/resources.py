@@ -9,6 +9,7 @@ LESSONS = _ROOT / "notebooks"
 DATA = _ROOT / "data"
 
 FIRST_LESSON = "00_start_here.ipynb"
+JOB_SCRIPT = "train_cells.py"  # Lesson 14's, which the learner edits.
 # In a learner's copy, `--update` moves their edited files to a dated folder inside this one.
 BEFORE_UPDATE = "before-update"
 

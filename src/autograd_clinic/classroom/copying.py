@@ -16,7 +16,7 @@ from autograd_clinic.classroom.fingerprints import (
     read_manifest,
     release_order,
 )
-from autograd_clinic.resources import FIRST_LESSON, LESSONS
+from autograd_clinic.resources import FIRST_LESSON, JOB_SCRIPT, LESSONS
 from autograd_diagnosis.launch.output import write_whole
 
 GUIDES = (
@@ -98,7 +98,8 @@ def course_files(keep_outputs: bool = False) -> dict[str, bytes]:
 def _places() -> dict[str, str]:
     """The place in the copy of each file and folder, by its path in the repository."""
     root = LESSONS.parent
-    flat = [*sorted(LESSONS.glob("*.ipynb")), *(root / guide for guide in GUIDES)]
+    flat = [*sorted(LESSONS.glob("*.ipynb")), LESSONS / JOB_SCRIPT]
+    flat += [root / guide for guide in GUIDES]
     places = {path: path.name for path in flat}
     cases = root / "data" / "cases"
     for path in [cases, *sorted(cases.rglob("*"))]:

@@ -22,6 +22,8 @@ from autograd_clinic.teaching.checking.exercise import (
 )
 from autograd_clinic.teaching.checking.predictions import judge_prediction
 from autograd_clinic.teaching.checking.repairs import judge_repair
+from autograd_clinic.teaching.job.scripts import own_script
+from autograd_clinic.teaching.job.verdicts import judge_script
 from autograd_clinic.teaching.kernel import record_verdict
 from autograd_clinic.teaching.pictures import GREEN, GREY, RED, inline_html, publish
 
@@ -33,7 +35,13 @@ def check(number: str) -> None:
     """Judges exercise `number`, such as "02.1". A wrong answer never makes it raise."""
     caller = inspect.currentframe().f_back  # type: ignore[union-attr]
     exercise = load(number)
-    verdict = judge(exercise, caller.f_globals)  # type: ignore[union-attr]
+    if exercise.script_fix:
+        script = own_script()
+        verdict, code = judge_script(number, script), script.read_text("utf-8", "replace")
+    else:
+        verdict = judge(exercise, caller.f_globals)  # type: ignore[union-attr]
+        runs = (last_run_of(name, cell_runs()) for name in _names_of(exercise))
+        code = "\n".join(run.source for run in runs if run)
     heading, colour = {
         True: ("Right.", GREEN),
         False: ("Not yet.", RED),
@@ -45,8 +53,6 @@ def check(number: str) -> None:
         f"<b>{heading}</b> {inline_html(verdict.message)}{line}</div>",
         f"{heading} {verdict.message}\n{verdict.line}".strip(),
     )
-    runs = (last_run_of(name, cell_runs()) for name in _names_of(exercise))
-    code = "\n".join(run.source for run in runs if run)
     record_verdict(number, verdict.passed, verdict.answer, code)
 
 

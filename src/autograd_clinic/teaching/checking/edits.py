@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import re
 from difflib import SequenceMatcher
 
 from autograd_clinic.teaching.checking.exercise import Exercise, Namespace, own_cells
@@ -29,3 +30,16 @@ def has_edit(starter: str, answer: str, other: str) -> bool:
     """Whether the answer makes all the changes that the other one makes."""
     mine, theirs = edit_of(starter, answer), edit_of(starter, other)
     return mine is not None and theirs is not None and theirs <= mine
+
+
+def apply_diff(code: str, diff: str) -> str:
+    """Applies hunks that `@@` lines divide. Each hunk's old lines must stand exactly once."""
+    text = f"\n{code}\n"
+    for hunk in re.split(r"^@@.*\n", diff, flags=re.MULTILINE):
+        lines = hunk.splitlines()
+        old = "".join(f"\n{line[1:]}" for line in lines if not line.startswith("+")) + "\n"
+        new = "".join(f"\n{line[1:]}" for line in lines if not line.startswith("-")) + "\n"
+        if text.count(old) != 1:
+            raise ValueError(f"These lines stand {text.count(old)} times in the starter:{old}")
+        text = text.replace(old, new)
+    return text.strip("\n")

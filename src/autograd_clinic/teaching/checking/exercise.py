@@ -5,7 +5,7 @@ import inspect
 import json
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
@@ -19,9 +19,10 @@ RUN_ABOVE = "Choose Run > Run All Above Selected Cell, and run this check again.
 class Exercise:
     """As tools/build_notebooks.py takes it from a lesson's source."""
 
-    starter: str
-    solutions: list[str]
-    tempting: list[dict[str, str]]  # each has "code" and "reason"
+    starter: str = ""
+    solutions: list[str] = field(default_factory=list)
+    tempting: list[dict[str, str]] = field(default_factory=list)  # each has "code" and "reason"
+    script_fix: str = ""  # a diff, in place of all the rest, if the task is to mend a script
     driver: str = ""  # only if the task is to build something
     conditions: str = ""  # a driver for what a repair's own run doesn't show
     any_layers: bool = False  # whether a repair may give the network other weights
