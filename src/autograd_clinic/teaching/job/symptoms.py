@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autograd_clinic.models import yolov3
 from autograd_clinic.teaching.job.scripts import run_script
@@ -117,17 +117,18 @@ class Observation:
             self._last_outputs[output.shape[2]] = output.detach()
         if output.grad_fn is None:
             return
-        number, images, arrivals = self._batches, self._images, set[int]()
+        # Weakly, since Python can't collect a cycle that goes through a graph.
+        this, number, images, arrivals = weakref.proxy(self), self._batches, self._images, set()
         if is_prediction:
             batch = output.grad_fn.metadata["batch"] = _Batch(number, self.updates)  # type: ignore[index]
             self._graphs.add(batch)
-            output.register_hook(lambda gradient: self._at_prediction(gradient, images, number))
+            output.register_hook(lambda gradient: this._at_prediction(gradient, images, number))
         else:
             self._maps[output.untyped_storage()] = _Batch(number, self.updates)
 
         def arrives(_: Tensor) -> None:
-            arrivals.add(self._batches)
-            self.reuses_graph |= len(arrivals) > 1
+            arrivals.add(this._batches)
+            this.reuses_graph |= len(arrivals) > 1
 
         output.register_hook(arrives)
 
@@ -183,8 +184,22 @@ def _without_autograd_errors() -> Iterator[None]:
     def retaining(*args: Any, backward: Any = torch.autograd.backward, **kwargs: Any) -> None:
         backward(*args[:2], retain_graph=True, inputs=kwargs.get("inputs"))
 
+    copies: list[Tensor] = []
+
+    def save_copy(tensor: Tensor) -> Tensor:
+        copies.append(tensor.detach().clone())
+        return copies[-1]
+
+    def drop_copies(*_: Any) -> None:
+        """After an update their values don't matter, and a leak would fill the memory with them."""
+        for copy in copies:
+            if copy.is_floating_point():
+                copy.data = copy.new_zeros(()).expand_as(copy)
+        copies.clear()
+
     with (
         patch.object(torch.autograd, "backward", retaining),
-        torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t),
+        torch.autograd.graph.saved_tensors_hooks(save_copy, Tensor.contiguous),
+        register_optimizer_step_post_hook(drop_copies),
     ):
         yield

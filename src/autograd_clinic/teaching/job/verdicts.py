@@ -80,6 +80,7 @@ def examine(script: Path) -> Examination:
         contextlib.redirect_stderr(io.StringIO()),
     ):
         found = _examine(script, Path(folder))
+    scripts.release_memory()
     # An error may come from elsewhere, such as a package that is then installed.
     if not found.own_fault:
         _examined[key] = found
