@@ -1,17 +1,19 @@
-"""Rebuilds the notebooks and their exercises from notebooks/sources.
+"""Rebuilds the notebooks, their exercises and their sliders' frames from notebooks/sources.
 
 python -m tools.build_notebooks [--text-only] [NAME...]
 """
 
 import argparse
 import json
+import os
 import re
 import sys
 
 import nbformat
 from nbformat import NotebookNode
 
-from autograd_clinic.teaching.widgets import WIDGET_VIEW
+from autograd_clinic.teaching.widgets import RECORD_FRAMES, WIDGET_VIEW
+from tools import sliders
 from tools.lesson_source import ROOT, lesson_names, read_source, to_exercises, to_notebook
 from tools.running import run_notebook
 
@@ -20,6 +22,9 @@ _FOLDER = re.compile(
     r"(?:~|[A-Z]:)?[/\\][\w./\\-]*?[/\\](?:site-packages|src|python3\.\d+(?!\d|/site))[/\\]"
 )
 _CELL_FILE = re.compile(r"[\w./\\-]*ipykernel_\d+[/\\]\d+\.py")
+_UNSTORED = (
+    "<p><i>These pictures are not stored with the course. Run the lesson to see them.</i></p>"
+)
 
 
 def build(name: str, text_only: bool) -> None:
@@ -36,6 +41,9 @@ def build(name: str, text_only: bool) -> None:
         for cell in notebook.cells:
             if cell.cell_type == "code":
                 cell.outputs = [_for_readers(output) for output in cell.outputs]
+                if "unstored" in cell.metadata.get("tags", []):
+                    _drop_pictures(cell)
+        sliders.move_frames_out(name, notebook)
         print(f"{name}: {measured.cpu_seconds:.0f} s of CPU, {measured.peak_mb:.0f} MB")
     path.write_text(nbformat.writes(notebook) + "\n", "utf-8", newline="\n")
 
@@ -58,6 +66,13 @@ def _for_readers(output: NotebookNode) -> NotebookNode:
     return output
 
 
+def _drop_pictures(cell: NotebookNode) -> None:
+    """Each picture's text twin stays, for nbval to compare."""
+    for output in cell.outputs:
+        if "<img" in output.get("data", {}).get("text/html", ""):
+            output.data["text/html"], output.metadata = _UNSTORED, {}
+
+
 def _without_paths(text: str) -> str:
     return _CELL_FILE.sub("cell", _FOLDER.sub("", text))
 
@@ -67,6 +82,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="the start of a lesson's name, such as 02")
     parser.add_argument("--text-only", action="store_true", help="keep the stored outputs")
     arguments = parser.parse_args()
+    os.environ[RECORD_FRAMES] = "1"
     for start in arguments.names or [""]:
         names = [name for name in lesson_names() if name.startswith(start)]
         if not names:

@@ -1,15 +1,22 @@
 """Sliders over pictures. Each also carries a still picture, for a reader with no kernel."""
 
 import gc
+import os
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
 import ipywidgets
 from IPython.display import display
+from matplotlib.figure import Figure
 
 from autograd_clinic.jupyter import STILL_REMARK, WIDGET_VIEW
 from autograd_clinic.teaching.pictures import inline_html, picture_html
+
+# With this variable set, a slider also puts its frames in its output's metadata, for the site.
+RECORD_FRAMES = "AUTOGRAD_CLINIC_RECORD_FRAMES"
+# Examples are alike, so a few will do. On any other slider, each frame is part of the story.
+EXAMPLE, RECORDED_EXAMPLES = "example", 4
 
 # A kernel that is gone can't say so, so the browser has to work it out. ipywidgets marks a widget
 # after a restart, and JupyterLab's indicator tells of a kernel or a server that was shut down.
@@ -26,17 +33,25 @@ def flip_through(pictures: Mapping[str, Any], label: str = "moment", still: int 
         raise ValueError("There is no picture to show.")
     # All are laid out now, so that the slider never waits for Graphviz.
     pages = [
-        f"<p><b>{inline_html(caption)}</b></p>{picture_html(picture, caption)}"
+        f"<p><b>{inline_html(caption)}</b></p>{_frame_html(picture, caption)}"
         for caption, picture in pictures.items()
     ]
     _slider(len(pages), pages.__getitem__, label, still, "\n".join(pictures))
 
 
-def browse(count: int, plot: Callable[[int], Any], alt: str, label: str = "example") -> None:
+def browse(count: int, plot: Callable[[int], Any], alt: str, label: str = EXAMPLE) -> None:
     """A slider over `plot(0)` to `plot(count - 1)`. Each figure is drawn when first asked for."""
     if count < 1:
         raise ValueError("There is no picture to show.")
-    _slider(count, cache(lambda index: picture_html(plot(index), alt)), label, 0, alt)
+    _slider(count, cache(lambda index: _frame_html(plot(index), alt)), label, 0, alt)
+
+
+def _frame_html(picture: Any, alt: str) -> str:
+    """A figure's titles join the alt text, since they say how this frame differs from the next."""
+    panels = picture.axes if isinstance(picture, Figure) else []
+    titles = [panel.get_title(side) for panel in panels for side in ("left", "center")]
+    said = "; ".join(" ".join(title.split()) for title in titles if title)
+    return picture_html(picture, f"{alt} ({said})" if said else alt)
 
 
 def _slider(count: int, page: Callable[[int], str], label: str, still: int, text: str) -> None:
@@ -62,8 +77,15 @@ def _slider(count: int, page: Callable[[int], str], label: str, still: int, text
     remark = f"<p><i>{STILL_REMARK}</i></p>"
     widget_view = {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}
     display(
-        {WIDGET_VIEW: widget_view, "text/html": page(still) + remark, "text/plain": text}, raw=True
+        {WIDGET_VIEW: widget_view, "text/html": page(still) + remark, "text/plain": text},
+        metadata=_recording(count, page, label) if RECORD_FRAMES in os.environ else {},
+        raw=True,
     )
+
+
+def _recording(count: int, page: Callable[[int], str], label: str) -> dict[str, Any]:
+    kept = min(count, RECORDED_EXAMPLES) if label == EXAMPLE else count
+    return {"slider": {"label": label, "count": count, "frames": list(map(page, range(kept)))}}
 
 
 def _notes(number: int) -> str:

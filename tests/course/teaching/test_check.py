@@ -106,6 +106,7 @@ def test_a_slider_has_a_still_and_shows_its_errors(shell, monkeypatch):
     with capture_output() as captured:
         browse(2, lambda index: Figure(figsize=(1, 1 / (1 - index))), alt="empty")
     assert 'alt="empty"' in captured.outputs[0].data["text/html"]
+    assert not captured.outputs[0].metadata, "only a build of the lessons records the frames"
     slider, view = boxes[0]
     slider.value = 2
     assert "ZeroDivisionError" in view.value
