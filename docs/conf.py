@@ -1,17 +1,17 @@
 """Sphinx settings. The sources are read in place, from the repository's root."""
 
 import json
-import os
 import re
-import subprocess
 
 from docutils import nodes
 from latex2mathml.converter import convert
 
-from tools.binder_badge import ROOT, launch_url
+from tools.addresses import FIRST_LESSON, public_repository
+from tools.binder_badge import with_local_lessons
+from tools.sliders import put_sliders_in
 
 project = "Autograd Clinic"
-extensions = ["myst_nb", "tools.error_search"]
+extensions = ["myst_nb", "tools.front_page"]
 root_doc = "README"
 include_patterns = ["README.md", "docs/*.md", "data/README.md", "data/cases/README.md"]
 include_patterns += ["CHANGELOG.md", "notebooks/*.ipynb"]
@@ -29,10 +29,17 @@ html_math_renderer = "mathml"
 html_title = project
 html_show_copyright = False
 html_copy_source = False
-html_static_path = ["site.css"]
+templates_path = ["templates"]
+html_static_path = ["static"]
 html_css_files = ["site.css"]
+html_js_files = [("sliders.js", {"defer": "defer"})]
 
 CONTENTS = """
+```{toctree}
+:hidden:
+About the course <self>
+```
+
 ```{toctree}
 :hidden:
 :glob:
@@ -61,20 +68,26 @@ CHANGELOG
 """
 
 
-def _launch_url(lesson):
-    """None until the repository has a public address."""
-    command = ["git", "config", "--get", "remote.origin.url"]
-    remote = os.environ.get("AUTOGRAD_CLINIC_REPOSITORY")
-    remote = remote or subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
-    try:
-        return launch_url(remote.strip(), lesson=lesson)
-    except ValueError:
-        return None
+def _launch_links(lesson):
+    """Empty until the repository has a public address."""
+    if not (repository := public_repository()):
+        return ""
+    urls = {
+        "Open in Colab": repository.colab_url(lesson),
+        "Run on Binder": repository.binder_url(lesson),
+    }
+    links = " ".join(f'<a href="{url}">{label}</a>' for label, url in urls.items() if url)
+    return f'<p class="launch">{links}</p>'
+
+
+html_context = {"launch_links": _launch_links(FIRST_LESSON)}
 
 
 def _adapt(_, name, source):
     if name == root_doc:
-        source[0] += CONTENTS
+        # A badge is a picture from the network, so its words take its place.
+        readme = re.sub(r"\[!(\[[^]]*\])\(https?:[^)]*\)\](\([^)]*\))", r"\1\2", source[0])
+        source[0] = with_local_lessons(readme) + CONTENTS
     if not name.startswith("notebooks/"):
         return
     notebook = json.loads(source[0])
@@ -83,8 +96,10 @@ def _adapt(_, name, source):
             # JupyterLab keeps a heading's capitals in its anchor, and MyST doesn't.
             anchor = re.compile(r"\]\((\w+\.ipynb)?#[\w-]+\)")
             cell["source"] = anchor.sub(lambda link: link[0].lower(), "".join(cell["source"]))
-    if url := _launch_url(name.removeprefix("notebooks/")):
-        notebook["cells"][0]["source"] += f"\n\n[Run this lesson on Binder]({url})"
+    lesson = name.removeprefix("notebooks/")
+    title, _, rest = notebook["cells"][0]["source"].partition("\n")
+    notebook["cells"][0]["source"] = f"{title}\n\n{_launch_links(lesson)}\n\n{rest}"
+    put_sliders_in(lesson, notebook)
     source[0] = json.dumps(notebook)
 
 

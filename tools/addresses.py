@@ -1,6 +1,8 @@
 """Where the course is published, worked out from the repository's public address."""
 
 import os
+import re
+import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +11,7 @@ from urllib.parse import quote, urlsplit
 ROOT = Path(__file__).resolve().parents[1]
 COLAB_BRANCH = "colab"
 FIRST_LESSON = "00_start_here"
+_EXAMPLE = "https://github.com/OWNER/NAME"
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,12 @@ class Repository:
         address = urlsplit(remote if "://" in remote else "ssh://" + remote.replace(":", "/", 1))
         # The host and the path alone: a remote may carry a user name and a token.
         host, path = address.hostname or "", address.path.strip("/").removesuffix(".git")
-        if "." not in host.strip(".") or not path or ":" not in remote:
-            raise ValueError("This is not a public address, so Binder and Colab can't fetch it.")
+        if not re.fullmatch(r"([\w-]+\.)+[a-z][\w-]+", host) or not path or ":" not in remote:
+            raise ValueError(f"This is not a public address, such as {_EXAMPLE}.")
+        if host in ("github.com", "www.github.com", "ssh.github.com"):
+            if not re.fullmatch(r"[\w-]+/[\w.-]+", path):
+                raise ValueError(f"A repository's address on GitHub is {_EXAMPLE}, and no more.")
+            return cls("github.com", path)
         port = f":{address.port}" if address.port and address.scheme == "https" else ""
         return cls(host + port, path)
 
@@ -59,6 +66,8 @@ class Repository:
 
 def remote_address(name: str = "origin") -> str:
     """Empty if there is no such remote."""
+    if not shutil.which("git"):
+        return ""
     command = ["git", "config", "--get", f"remote.{name}.url"]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip()
 

@@ -13,12 +13,10 @@ from urllib.parse import unquote, urlsplit
 
 from sphinx.cmd.build import build_main
 
-from tools.binder_badge import LOGO
 from tools.lab import browser_page
 
 ROOT = Path(__file__).resolve().parents[1]
 PHONE = {"width": 360, "height": 740}
-FRONT_PAGE = '<!doctype html><meta http-equiv="refresh" content="0; url=README.html">\n'
 
 
 class _Page(HTMLParser):
@@ -54,8 +52,8 @@ def phone_faults(site: Path) -> Iterator[str]:
         asked: list[str] = []
         page.on("request", lambda request: asked.append(request.url))
         for path in sorted(site.rglob("*.html")):
-            # The front page only redirects, and the slides and the handout are not for phones.
-            if path.name == "index.html" or "_downloads" in path.parts:
+            # The slides and the handout are not for phones.
+            if "_downloads" in path.parts:
                 continue
             asked.clear()
             page.goto(path.resolve().as_uri())
@@ -63,9 +61,8 @@ def phone_faults(site: Path) -> Iterator[str]:
             width = page.evaluate("document.documentElement.scrollWidth")
             if width > PHONE["width"]:
                 yield f"{path.relative_to(site)} is {width} pixels wide"
-            # Binder's badge is a picture on its own site.
             for url in asked:
-                if url.startswith("http") and url != LOGO:
+                if url.startswith("http"):
                     yield f"{path.relative_to(site)} fetches {url}"
 
 
@@ -79,7 +76,6 @@ def main() -> None:
         options = ["-q", "--fail-on-warning", "-c", str(ROOT / "docs"), "-d", cache]
         if build_main([*options, str(ROOT), str(site)]):
             sys.exit("Sphinx had warnings or errors.")
-    (site / "index.html").write_text(FRONT_PAGE)
     if broken := list(broken_links(site)):
         sys.exit("Broken links:\n" + "\n".join(broken))
     if arguments.phone and (faults := list(phone_faults(site))):

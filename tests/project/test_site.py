@@ -1,10 +1,12 @@
+import json
+import re
 import subprocess
 import sys
 
 import nbformat
 import pytest
 
-from tools.lesson_source import ROOT
+from tools.lesson_source import ROOT, lesson_names
 
 build_site = pytest.importorskip("tools.build_site", reason="needs the docs extra")
 
@@ -19,18 +21,37 @@ def test_a_missing_page_anchor_or_picture_is_reported(tmp_path):
     assert list(build_site.broken_links(tmp_path)) == expected
 
 
-def test_a_lesson_gets_a_launch_link_once_the_address_is_known(monkeypatch):
+@pytest.mark.parametrize(
+    "address, labels",
+    [
+        ("../a/local/clone", []),
+        ("git@example.org:owner/course.git", ["Run on Binder"]),
+        ("git@github.com:owner/course.git", ["Open in Colab", "Run on Binder"]),
+    ],
+)
+def test_a_lesson_gets_the_launch_links_that_its_address_allows(monkeypatch, address, labels):
     from docs import conf
 
-    def adapted():
-        source = [(ROOT / "notebooks" / "02_hourglass.ipynb").read_text(encoding="utf-8")]
-        conf._adapt(None, "notebooks/02_hourglass", source)
-        return source[0]
+    monkeypatch.setenv("AUTOGRAD_CLINIC_REPOSITORY", address)
+    source = [(ROOT / "notebooks" / "02_hourglass.ipynb").read_text(encoding="utf-8")]
+    conf._adapt(None, "notebooks/02_hourglass", source)
+    top = json.loads(source[0])["cells"][0]["source"]
+    assert re.findall(r'02_hourglass.ipynb">(.*?)</a>', top) == labels
+    assert top.count("https://") == len(labels)
 
-    monkeypatch.setenv("AUTOGRAD_CLINIC_REPOSITORY", "../a/local/clone")
-    assert "mybinder.org" not in adapted()
-    monkeypatch.setenv("AUTOGRAD_CLINIC_REPOSITORY", "git@example.org:owner/course.git")
-    assert "02_hourglass.ipynb)" in adapted().partition("https://mybinder.org/v2/")[2][:200]
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("site")
+def test_a_published_site_launches_each_lesson_and_keeps_its_own_links(site):
+    for name in lesson_names():
+        html = (site / "notebooks" / f"{name}.html").read_text(encoding="utf-8")
+        under_the_title = html.partition("</h1>")[2].partition("</p>")[0]
+        assert f'OWNER/NAME/blob/colab/{name}.ipynb">Open in Colab' in under_the_title
+        assert f'{name}.ipynb">Run on Binder' in under_the_title
+    readme = (site / "README.html").read_text(encoding="utf-8")
+    article = readme.partition("<article")[2].partition("</article>")[0]
+    assert 'href="notebooks/02_hourglass.html"' in article and "mybinder.org/v2/gh/" in article
+    assert "owner.github.io" not in readme and 'src="http' not in readme
 
 
 @pytest.mark.slow
