@@ -22,9 +22,6 @@ _FOLDER = re.compile(
     r"(?:~|[A-Z]:)?[/\\][\w./\\-]*?[/\\](?:site-packages|src|python3\.\d+(?!\d|/site))[/\\]"
 )
 _CELL_FILE = re.compile(r"[\w./\\-]*ipykernel_\d+[/\\]\d+\.py")
-_UNSTORED = (
-    "<p><i>These pictures are not stored with the course. Run the lesson to see them.</i></p>"
-)
 
 
 def build(name: str, text_only: bool) -> None:
@@ -41,8 +38,8 @@ def build(name: str, text_only: bool) -> None:
         for cell in notebook.cells:
             if cell.cell_type == "code":
                 cell.outputs = [_for_readers(output) for output in cell.outputs]
-                if "unstored" in cell.metadata.get("tags", []):
-                    _drop_pictures(cell)
+                if "photographs" in cell.metadata.get("tags", []):
+                    cell.outputs = [_without_photographs(output) for output in cell.outputs]
         sliders.move_frames_out(name, notebook)
         print(f"{name}: {measured.cpu_seconds:.0f} s of CPU, {measured.peak_mb:.0f} MB")
     path.write_text(nbformat.writes(notebook) + "\n", "utf-8", newline="\n")
@@ -66,11 +63,11 @@ def _for_readers(output: NotebookNode) -> NotebookNode:
     return output
 
 
-def _drop_pictures(cell: NotebookNode) -> None:
-    """Each picture's text twin stays, for nbval to compare."""
-    for output in cell.outputs:
-        if "<img" in output.get("data", {}).get("text/html", ""):
-            output.data["text/html"], output.metadata = _UNSTORED, {}
+def _without_photographs(output: NotebookNode) -> NotebookNode:
+    """They are other people's, so the course stores none. nbval compares the text alone."""
+    note = "<p><i>The photographs are not stored here. Run the lesson to see them.</i></p>"
+    data = {"text/html": note, "text/plain": output.data["text/plain"]}
+    return nbformat.v4.new_output("display_data", data)
 
 
 def _without_paths(text: str) -> str:

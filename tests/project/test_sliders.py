@@ -58,7 +58,7 @@ def test_frames_that_are_missing_or_from_another_run_are_refused():
 @pytest.mark.slow
 def test_a_build_records_each_slider_as_its_cell_drew_it(tmp_path, monkeypatch):
     cells = list(map(nbformat.v4.new_code_cell, LESSON))
-    cells[-1].metadata.tags = ["unstored"]
+    cells[-1].metadata.tags = ["photographs"]
     (tmp_path / "notebooks").mkdir()
     monkeypatch.setattr(build_notebooks, "ROOT", tmp_path)
     monkeypatch.setattr(build_notebooks, "read_source", lambda _: cells)
