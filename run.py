@@ -3,7 +3,7 @@
 python run.py             open your copy of the course (options: --no-browser, --port N)
 python run.py test [...]  run the tests; the other arguments go to pytest
 python run.py setup       stop there, with the tools for tests and docs installed too
-python run.py download    save all the packages in wheels/, to set up with no network
+python run.py download    save the packages and the photographs in wheels/, to work offline
 """
 
 # Standard library only, in syntax that Python 2.7 can parse: it must get as far as saying
@@ -38,6 +38,7 @@ STAMP = os.path.join(VENV, "set-up-finished")
 WHEELS = os.path.join(
     ROOT, "wheels", "{}-{}-python{}.{}".format(sys.platform, platform.machine(), *sys.version_info)
 )
+PHOTOGRAPHS = os.path.join(ROOT, "wheels", "bccd")
 
 OTHER_WAYS = "Use conda-forge or Binder instead: docs/install.md has the steps."
 NETWORK_TROUBLE = re.compile(
@@ -65,9 +66,13 @@ def main(arguments):  # type: (list[str]) -> int
         return 0
     if arguments == ["download"]:
         download()
-        return 0
+        set_up(for_developers=False)
+        announce("The photographs of lesson 14")
+        return hand_over(["autograd_clinic", "download", PHOTOGRAPHS])
     if not arguments or command.startswith("--"):
         set_up(for_developers=False)
+        if os.path.isdir(os.path.join(PHOTOGRAPHS, "BCCD")):
+            os.environ.setdefault("AUTOGRAD_CLINIC_BCCD", PHOTOGRAPHS)
         return hand_over(["autograd_clinic", "start", os.path.join(ROOT, "my-lessons")] + arguments)
     sys.stderr.write("run.py does not know `{}`.\n\n{}".format(" ".join(arguments), __doc__))
     return 2
@@ -132,7 +137,7 @@ def download():  # type: () -> None
     os.rename(partial, WHEELS)
     with open(os.path.join(ROOT, "wheels", ".gitignore"), "w") as file:
         file.write("*\n")
-    announce("The packages are in {}.\n`python run.py` now needs no network.".format(WHEELS))
+    announce("The packages are in {}.\nThe set-up now needs no network.".format(WHEELS))
 
 
 def stamp(target):  # type: (str) -> str

@@ -23,8 +23,8 @@ from autograd_clinic.models.yolov3 import DARKNET_53, SMALL_DARKNET, detect
 
 CLASSES = ["RBC", "WBC", "Platelets"]
 CORNERS = ["xmin", "ymin", "xmax", "ymax"]
-# from k-means, in % of the image
-WIDTHS, HEIGHTS = [6, 16, 12, 15, 18, 16, 20, 29, 36], [8, 15, 22, 19, 20, 23, 25, 33, 44]
+# in % of the image, smallest first
+WIDTHS, HEIGHTS = [5, 6, 8, 13, 16, 18, 20, 29, 36], [7, 8, 10, 20, 17, 22, 25, 33, 44]
 ANCHORS = torch.tensor([WIDTHS, HEIGHTS]).T / 100
 
 
@@ -135,7 +135,7 @@ def grid_loss(output, target):
     output, has_object = output.float(), target[..., 0] == 1
     found, wanted = output[has_object], target[has_object]
     box = torch.cat([found[:, 1:3].sigmoid(), found[:, 3:5]], dim=1)
-    loss = 2 * F.mse_loss(box, wanted[:, 1:5], reduction="sum")
+    loss = 5 * F.mse_loss(box, wanted[:, 1:5], reduction="sum")
     loss += F.cross_entropy(found[:, 5:], wanted[:, 5].long(), reduction="sum")
     loss += F.binary_cross_entropy_with_logits(output[..., 0], target[..., 0], reduction="sum")
     return loss / len(output)
@@ -146,7 +146,8 @@ def validate(model, data, device):
     model.eval()
     found = []
     for images, _ in DataLoader(data, batch_size=8):
-        found += detect([out.cpu() for out in model(images.to(device))], ANCHORS, side=1)
+        outputs = [out.cpu() for out in model(images.to(device))]
+        found += detect(outputs, ANCHORS, side=1, min_score=0.01)
     return found, mean_average_precision(found, Objects.from_images(data.objects))
 
 
@@ -179,7 +180,6 @@ if __name__ == "__main__":
 
     seen, smoothed, started = 0, 0.0, time.time()
     for epoch in range(1, args.epochs + 1):
-        model.train()
         for images, targets in loader:
             with torch.autocast(device.type, torch.float16, enabled=amp):
                 outputs = model(images.to(device))

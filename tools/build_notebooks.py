@@ -12,6 +12,7 @@ import sys
 import nbformat
 from nbformat import NotebookNode
 
+from autograd_clinic.resources import JOB_SCRIPT
 from autograd_clinic.teaching.widgets import RECORD_FRAMES, WIDGET_VIEW
 from tools import sliders
 from tools.lesson_source import ROOT, lesson_names, read_source, to_exercises, to_notebook
@@ -22,6 +23,7 @@ _FOLDER = re.compile(
     r"(?:~|[A-Z]:)?[/\\][\w./\\-]*?[/\\](?:site-packages|src|python3\.\d+(?!\d|/site))[/\\]"
 )
 _CELL_FILE = re.compile(r"[\w./\\-]*ipykernel_\d+[/\\]\d+\.py")
+_BESIDE_THE_LESSON = re.compile(rf"\S*[/\\](?={re.escape(JOB_SCRIPT)})")
 
 
 def build(name: str, text_only: bool) -> None:
@@ -71,7 +73,7 @@ def _without_photographs(output: NotebookNode) -> NotebookNode:
 
 
 def _without_paths(text: str) -> str:
-    return _CELL_FILE.sub("cell", _FOLDER.sub("", text))
+    return _CELL_FILE.sub("cell", _FOLDER.sub("", _BESIDE_THE_LESSON.sub("", text)))
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ show_progress()
 # | [2. The hourglass that remembered](02_hourglass.ipynb) | 57 | "Trying to backward through the graph a second time" |
 # | [3. A GRU that runs out of memory](03_munkres_gru.ipynb) | 58 | the same error, and two fixes to choose from |
 # | [4. YOLO-Tiny and the hand-written backward](04_yolo_tiny.ipynb) | 59 | "Legacy autograd function with non-static forward method" |
-# | [5. YOLOv3 and the suspicious ReLU](05_yolov3_amp.ipynb) | 59 | "modified by an inplace operation" |
+# | [5. YOLOv3 and the suspicious ReLU](05_yolov3_amp.ipynb) | 60 | "modified by an inplace operation" |
 # | [6. Region proposals: find the fault yourself](06_region_proposals.ipynb) | 58 | "a second time" again, and you find the cause alone |
 #
 # New to object detection? Read the [appendix](appendix_boxes_and_anchors.ipynb) (13 minutes) before
@@ -46,6 +46,7 @@ show_progress()
 # | [11. A finite loss with a NaN gradient](11_nan_gradients.ipynb) | 78 | the loss or a gradient turns NaN |
 # | [12. Weights that never move](12_weights_that_never_move.ipynb) | 78 | a layer never learns, and there is no error |
 # | [13. Bigger models: checkpointing, compile and DDP](13_bigger_models.ipynb) | 73 | your model outgrows its memory or its device |
+# | [14. A real job](14_a_real_job.ipynb) | 90 | you have done lessons 1 to 6, and want a whole program with several faults |
 #
 # ## Stopping and coming back
 #

@@ -4,7 +4,7 @@
 # We build a detector that finds digits. Its very first training step fails with **modified by an
 # inplace operation**, and this time you find the write.
 #
-# You need lessons [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb). Allow 59 minutes.
+# You need lessons [1](01_what_backward_needs.ipynb) and [2](02_hourglass.ipynb). Allow 60 minutes.
 # In a hurry? Click [Break](#Break), and choose *Run > Run All Above Selected Cell*.
 
 # %%
@@ -21,6 +21,7 @@ from autograd_clinic import check_gradients, diagnose, draw
 from autograd_clinic.datasets.scenes import held_out_scenes, make_scenes
 from autograd_clinic.detection.anchors import kmeans_shapes
 from autograd_clinic.detection.metrics import mean_average_precision
+from autograd_clinic.devices import choose_device
 from autograd_clinic.models import yolov3 as package
 from autograd_clinic.teaching import Progress, browse, check, set_up, show
 from autograd_clinic.teaching import side_by_side, table
@@ -683,23 +684,26 @@ assert not updated[0] and any(updated), "The scaler should skip step 1, but not 
 #
 # ### The long run
 #
-# On many CPUs, float16 is several times slower than float32. So the long run is in float32, and
-# needs no scaler.
+# The long run takes a GPU if you have one. It uses float16 and the scaler only on CUDA, since on
+# many CPUs float16 is several times slower than float32.
 
 # %%
-STEPS = 420
+STEPS, device = 420, choose_device()
 torch.manual_seed(0)
-trained = YoloV3(LinearHead).to(memory_format=torch.channels_last)
+trained = YoloV3(LinearHead).to(device, memory_format=torch.channels_last)
 optimizer = torch.optim.AdamW(trained.parameters(), 0.01, betas=(0.8, 0.9), fused=True)
 schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=STEPS)
+scaler = torch.amp.GradScaler(device.type, enabled=device.type == "cuda")
 
-progress = Progress(STEPS)
+progress = Progress(STEPS, f"Training in float{16 if scaler.is_enabled() else 32}")
 for step in progress:
     images, targets = batch(step, size=12)
-    loss = fixed_loss(trained(images), targets)
+    with torch.autocast(device.type, torch.float16, enabled=scaler.is_enabled()):
+        loss = fixed_loss(trained(images.to(device)), [t.to(device) for t in targets])
     optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
     schedule.step()
     progress.plot(loss=loss.item())
 
@@ -713,7 +717,7 @@ test = held_out_scenes()
 
 @torch.no_grad()
 def find_digits(model):
-    model.eval()
+    model.cpu().eval()
     detections = []
     for part in test.images.split(25):
         detections += package.detect(model(part), ANCHORS)

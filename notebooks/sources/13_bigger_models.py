@@ -1007,7 +1007,7 @@ check("13.4")
 #   unused before you reach for `find_unused_parameters=True`.
 # - Debug without the wrappers: one process, no `torch.compile`, no checkpoints, and a small batch.
 #
-# That is the last lesson. Back to the [start page](00_start_here.ipynb).
+# Next: [14. A real job](14_a_real_job.ipynb).
 #
 # ## Going further
 #

@@ -68,7 +68,10 @@ browse(
 # The script takes a GPU if there is one, and says what it chose. On CUDA it runs in float16, with a
 # `GradScaler`. To stay on the CPU, which is fast enough, add `--device cpu`.
 #
-# It has **five faults**, and the first two hide the rest. For each one:
+# To keep this lesson short, the script scores itself on the test photographs. At work you would tune
+# on a validation set, and use the test set once.
+#
+# The script has **five faults**, and the first two hide the rest. For each one:
 #
 # 1. Run the script, and find the cause.
 # 2. Edit the script, and **save it**. Keep its layers, its options and its global names.
@@ -112,7 +115,7 @@ check("14.1")
 # error too, but the list would still grow. And detaching the maps would cut two gradient paths.
 
 # %% [markdown]
-# ## Exercise 2: read the log (10 minutes)
+# ## Exercise 2: read the log (15 minutes)
 #
 # From here on, `script_after` gives each cell your script if it has passed the exercises so far. If
 # it hasn't, you get the lesson's own copy, so that you can still see what comes next.
@@ -178,8 +181,8 @@ run.gradients
 check("14.3")
 
 # %% [markdown] tags=["hint"]
-# In plain PyTorch: run `model(images.to(device))[2].sum().backward()`, and the same for the other two
-# grids. Then list the names in `model.named_parameters()` whose `.grad` is `None`.
+# In plain PyTorch: in the script, just before `scaler.step`, print the names in
+# `model.named_parameters()` whose `.grad` is `None`.
 
 # %% [markdown] tags=["hint"]
 # A weight whose `.grad` stays `None` is not in the graph. Either its gradient path is cut, or the
@@ -198,12 +201,13 @@ check("14.3")
 # %% [markdown]
 # ## Exercise 4: watch the memory (10 minutes)
 #
-# Each epoch does the same work. So from the second one on, the `RAM` column should stay level, give or
-# take a few megabytes.
+# Each epoch does the same work. So the `RAM` column, which is this kernel's memory, should stay level,
+# give or take a megabyte or two. A leak of a few megabytes in each epoch looks harmless here, but real
+# jobs have epochs a thousand times as long.
 
 # %%
 script = script_after("14.3")
-# %run "{script}" --epochs 3
+# %run "{script}" --epochs 4
 
 # %% [markdown]
 # A long run would end with the system killing the kernel, and no traceback. What does the script keep
@@ -239,10 +243,10 @@ check("14.4")
 
 # %%
 script = script_after("14.4")
-# %run "{script}" --epochs 3
+# %run "{script}" --epochs 2
 
 # %% [markdown]
-# Is three epochs just too few? We could wait for a hundred, but autograd can tell us sooner. It gives
+# Are two epochs just too few? We could wait for a hundred, but autograd can tell us sooner. It gives
 # the gradient of any output with respect to any input, the image included. Where that gradient is
 # large, a pixel has a say in that output.
 
@@ -343,11 +347,11 @@ def train_with_fault(number, epochs, progress):
 
 
 # %% [markdown]
-# The run that leaks gets only three epochs, so that it fits in a small machine. Its gradients are the
+# The run that leaks gets only four epochs, so that it fits in a small machine. Its gradients are the
 # mended script's, so its score would be too.
 
 # %% tags=["nbval-ignore-output"]
-trials, rows = [("14.3", 12), ("14.4", 3), ("14.5", 12)], []
+trials, rows = [("14.3", 12), ("14.4", 4), ("14.5", 12)], []
 progress = Progress(len(trials), "Training with one fault")
 for trial in progress:
     number, epochs = trials[trial]
@@ -359,7 +363,8 @@ header = ["fault", f"mAP on {DATA}", "memory growth per epoch"]
 table(header, [["none: the whole run above", mended_score, ""], *rows])
 
 # %% tags=["claim"]
-assert rows[2][1] < 0.2 < rows[0][1] < 0.8 or not IS_BCCD, "Both should miss 0.80."
+if IS_BCCD:
+    assert rows[2][1] < 0.2 < rows[0][1] < mended_score, "Both should cost some score."
 
 # %% [markdown]
 # The first of these is the one to fear. A score near zero makes you look, and so does a kernel that
@@ -493,5 +498,7 @@ assert rows[2][1] < 0.2 < rows[0][1] < 0.8 or not IS_BCCD, "Both should miss 0.8
 # %% tags=["test"]
 # The leak changes no gradient.
 whole = run_script(mended_copy(EXERCISES), "--epochs", 1)["model"]
-leaking = run_script(mended_copy(["14.1", "14.2", "14.3", "14.5"]), "--epochs", 1)["model"]
+leaking = run_script(mended_copy(["14.1", "14.2", "14.3", "14.5"]), "--epochs", 1)[
+    "model"
+]
 torch.testing.assert_close(whole.state_dict(), leaking.state_dict(), rtol=0, atol=0)

@@ -14,6 +14,7 @@ from pathlib import Path
 from autograd_clinic import checkup
 from autograd_clinic.classroom import copying, lab, updating
 from autograd_clinic.classroom.copying import CopyError
+from autograd_clinic.datasets import bccd
 from autograd_clinic.resources import FIRST_LESSON
 
 DEFAULT_FOLDER = "my-lessons"
@@ -145,6 +146,19 @@ def _progress(options: argparse.Namespace) -> int:
     return 1 if found.problems else 0
 
 
+def _download(options: argparse.Namespace) -> int:
+    if not find_spec("pooch"):
+        _complain(checkup.what_to_install())
+        return 2
+    try:
+        folder = bccd.download(options.folder.absolute()) if options.folder else bccd.bccd_folder()
+    except bccd.DataError as error:
+        _complain(str(error))
+        return 2
+    print(f"The photographs are in {folder}")
+    return 0
+
+
 def _complain(text: str) -> None:
     print(f"autograd-clinic: {text}", file=sys.stderr)
 
@@ -197,6 +211,10 @@ def _parser() -> argparse.ArgumentParser:
         help=f"a copy, a progress file, or a folder or zip of several; default: {DEFAULT_FOLDER}",
     )
     progress.add_argument("--csv", metavar="FILE", type=_path, help="also write a spreadsheet")
+    download = add_command("download", "fetch the photographs of lesson 14", _download)
+    download.add_argument(
+        "folder", metavar="DIR", type=_path, nargs="?", help="default: your cache folder"
+    )
     add_command("check", "try the set-up, and print one line about it", _check)
     add_command("diagnose", "run a script, and explain its autograd faults")
     return parser

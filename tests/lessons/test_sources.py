@@ -8,6 +8,7 @@ import re
 import nbformat
 import pytest
 
+from autograd_clinic.resources import JOB_SCRIPT
 from autograd_clinic.teaching.widgets import WIDGET_VIEW
 from tools import lesson_source
 from tools.lesson_source import ROOT, lesson_names, read_source, tag_of
@@ -72,7 +73,7 @@ def test_links_lead_somewhere(name):
     text = "\n".join(cell.source for cell in stored(name).cells if cell.cell_type == "markdown")
     assert not re.search(r"\w@\d", re.sub("`[^`]*`", "", text)), "JupyterLab links it as an address"
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
-        assert target == "" or target.removesuffix(".ipynb") in ALL, target
+        assert target in ("", JOB_SCRIPT) or target.removesuffix(".ipynb") in ALL, target
         if anchor:
             cells = stored(target.removesuffix(".ipynb") or name).cells
             titles = re.findall(r"^#+ (.*)", "\n".join(cell.source for cell in cells), re.M)
@@ -106,7 +107,7 @@ def test_every_assert_says_what_went_wrong(name):
 @pytest.mark.parametrize("name", WITH_PRACTICE)
 def test_the_quiz_has_feedback_on_every_option(name):
     questions = [cell.source for cell in read_source(name) if tag_of(cell) == "quiz"]
-    assert len(questions) in (3, 4)
+    assert len(questions) in ((12,) if name == "14_a_real_job" else (3, 4))
     for question in questions:
         _, options = lesson_source.quiz_options(question)
         assert len(options) >= 3

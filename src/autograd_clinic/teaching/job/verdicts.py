@@ -116,7 +116,9 @@ def _examine(script: Path, folder: Path) -> Examination:
     if not flawed.is_finite:
         faults["14.2"] = "A gradient still turns NaN or infinite."
     elif flawed.skips_batches:
-        faults["14.2"] = "A batch is skipped, good photographs and all, and the cause is still there."
+        faults["14.2"] = (
+            "A batch is skipped, good photographs and all, and the cause is still there."
+        )
     elif flawed.error and not seen.error:
         faults["14.2"] = "The script stops on data that it has to cope with."
 
@@ -141,10 +143,14 @@ def _plain_run(script: Path, data: Path, faults: dict[str, str]) -> Verdict | No
         return _stopped(error, script)
     if run and run.findings:
         finding = run.findings[0]
-        message = f"The five faults are gone, but there is a new one. {finding.summary} {finding.fix}"
+        message = (
+            f"The five faults are gone, but there is a new one. {finding.summary} {finding.fix}"
+        )
         return Verdict(False, message, str(finding.culprit or ""), str(finding.cause))
     if missing := [name for name in USED_BY_THE_LESSON if name not in names]:
-        return Verdict(None, f"The lesson reads the script's global `{missing[0]}`. Keep that name.")
+        return Verdict(
+            None, f"The lesson reads the script's global `{missing[0]}`. Keep that name."
+        )
     return None
 
 
