@@ -111,7 +111,8 @@ def train_where_it_chooses(kind, code, folder, is_like_cuda):
 
 
 def lesson_5_up_to_its_score():
-    cells = [c for c in read_source("05_yolov3_amp") if c.cell_type == "code" and not tag_of(c)]
+    cells = [cell for cell in read_source("05_yolov3_amp") if cell.cell_type == "code"]
+    cells = [cell for cell in cells if tag_of(cell) in ("", "folded")]
     start = next(index for index, cell in enumerate(cells) if "choose_device()" in cell.source)
     definitions = [ast.unparse(s) for c in cells[:start] for s in statements(c) if is_definition(s)]
     training = cells[start].source.replace("420", "12")

@@ -21,6 +21,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.overrides import TorchFunctionMode
 
 from autograd_clinic.models import yolov3
 from autograd_clinic.teaching.job.scripts import run_script
@@ -36,6 +37,22 @@ class _Batch:
 
     number: int
     updates_before: int
+
+
+class _CutFinder(TorchFunctionMode):
+    """Looks for a batch of feature maps with no graph, in an operation that is recorded."""
+
+    def __init__(self, batch_size: int) -> None:
+        super().__init__()
+        self._batch_size, self.has_found = batch_size, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.requires_grad:
+            given = [one for arg in args for one in (arg if type(arg) in (list, tuple) else [arg])]
+            maps = [one for one in given if isinstance(one, Tensor) and one.ndim == 4]
+            self.has_found |= any(len(m) == self._batch_size and not m.requires_grad for m in maps)
+        return result
 
 
 class Observation:
@@ -70,28 +87,18 @@ class Observation:
     def trains_every_weight(self) -> bool:
         return all(id(weight) in self._trained for weight in self.weights)
 
-    def has_true_gradient(self) -> bool:
-        """Finite differences through the network, which notice a detach and a stale tensor."""
+    def has_whole_graph(self) -> bool:
+        """Whether each feature map that a forward pass uses has its path back to the images."""
         assert self.model is not None
-        model, step = self.model.double().train(), 1e-7
         # Of another size than in training, so that nothing kept from then can fit.
-        count = 3 if len(self._images) == 2 else 2
-        images = torch.randn(count, *self._images.shape[1:], dtype=torch.float64)
-
-        def total(images: Tensor) -> Tensor:
-            with torch.random.fork_rng(devices=[]):
-                return torch.stack([(o * torch.randn_like(o)).sum() for o in model(images)]).sum()
-
-        directions = torch.randn(2, *images.shape, dtype=torch.float64)
+        count = 5 if len(self._images) == 3 else 3
+        images = torch.randn(count, *self._images.shape[1:], requires_grad=True)
         try:
-            start = total(images.requires_grad_())
-            (gradient,) = torch.autograd.grad(start, images)
-            with torch.no_grad():
-                slopes = torch.stack([total(images + step * one) - start for one in directions])
-        except (RuntimeError, IndexError):
+            with _CutFinder(count) as finder:
+                self.model.train()(images)
+        except RuntimeError:
             return False
-        misses = slopes / step - (gradient * directions).flatten(1).sum(dim=1)
-        return bool(misses.abs().max() < 0.01 * gradient.norm())
+        return not finder.has_found
 
     def before_module(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if self.model is None and any(isinstance(one, nn.Conv2d) for one in module.modules()):
@@ -121,7 +128,8 @@ class Observation:
         if output.grad_fn is None:
             return
         # Weakly, since Python can't collect a cycle that goes through a graph.
-        this, number, images, arrivals = weakref.proxy(self), self._batches, self._images, set()
+        this = weakref.proxy(self)
+        number, images, arrivals = self._batches, self._images, set[int]()
         if is_prediction:
             batch = output.grad_fn.metadata["batch"] = _Batch(number, self.updates)  # type: ignore[index]
             self._graphs.add(batch)

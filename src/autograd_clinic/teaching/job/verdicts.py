@@ -105,7 +105,7 @@ def _examine(script: Path, folder: Path) -> Examination:
     faults = {}
     if seen.reuses_graph:
         faults["14.1"] = "A backward pass still reaches the graph of an earlier batch."
-    elif not seen.has_true_gradient():
+    elif not seen.has_whole_graph():
         faults["14.1"] = "The error is gone, but a gradient path is cut, or an old tensor is read."
     elif seen.keeps_feature_maps:
         faults["14.1"] = "The error is gone, but its holder still grows with each batch."
@@ -115,12 +115,10 @@ def _examine(script: Path, folder: Path) -> Examination:
     flawed = symptoms.observe(script, write_smears(folder / "flawed", 16, 4, flawed=4), epochs // 2)
     if not flawed.is_finite:
         faults["14.2"] = "A gradient still turns NaN or infinite."
-    elif flawed.skips_batches:
-        faults["14.2"] = (
-            "A batch is skipped, good photographs and all, and the cause is still there."
-        )
     elif flawed.error and not seen.error:
-        faults["14.2"] = "The script stops on data that it has to cope with."
+        faults["14.2"] = "The script stops at a bad batch, and the cause is still there."
+    elif flawed.skips_batches:
+        faults["14.2"] = "A whole batch is skipped, and the cause is still there."
 
     if not seen.trains_every_weight:
         faults["14.3"] = "Some weights never get a gradient, or are never updated."
