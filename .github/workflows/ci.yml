@@ -37,6 +37,11 @@ jobs:
       - uses: actions/upload-pages-artifact@v5
         with:
           path: build/site
+      - run: .venv/bin/python -m tools.build_colab build/colab
+      - uses: actions/upload-artifact@v6
+        with:
+          name: colab
+          path: build/colab
 
   # What a learner and a contributor run there, on the oldest and the newest Python.
   laptops:
@@ -72,3 +77,25 @@ jobs:
     steps:
       - id: deploy
         uses: actions/deploy-pages@v5
+
+  # Colab opens a notebook from a branch. This one has a single commit, which each run replaces.
+  colab:
+    if: github.ref == 'refs/heads/main' && github.event_name != 'pull_request'
+    needs: test
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    permissions:
+      contents: write
+    steps:
+      # For the remote, and its token.
+      - uses: actions/checkout@v6
+      - run: git switch --orphan colab
+      - uses: actions/download-artifact@v7
+        with:
+          name: colab
+      - run: |
+          git add --all
+          git -c user.name="github-actions[bot]" \
+            -c user.email="41898282+github-actions[bot]@users.noreply.github.com" \
+            commit --message "Build the Colab edition of $GITHUB_SHA"
+          git push --force origin colab

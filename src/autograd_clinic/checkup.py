@@ -3,6 +3,7 @@
 import platform
 import re
 import tempfile
+from collections.abc import Collection
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,11 +16,12 @@ _MAX_REASON_LENGTH = 120
 
 def summary() -> str:
     """One line that a learner can paste to the instructor. Never raises."""
-    return describe(find_problems())
+    # Whoever calls this has a notebook open, and in Colab that takes no JupyterLab.
+    return describe(find_problems(optional=["jupyterlab"]))
 
 
-def find_problems() -> list[str]:
-    if advice := what_to_install():
+def find_problems(optional: Collection[str] = ()) -> list[str]:
+    if advice := what_to_install(optional):
         return [advice]
     problems = []
     checks = {"backward": _try_backward, "drawing": _try_drawing, "widgets": _try_widgets}
@@ -32,11 +34,14 @@ def find_problems() -> list[str]:
     return problems
 
 
-def what_to_install() -> str:
+def what_to_install(optional: Collection[str] = ()) -> str:
     """Advice if the course's packages are missing, as after `pip install --no-deps`."""
     # A semicolon starts a condition, such as an extra.
     needed = [line for line in metadata.requires("autograd-clinic") or [] if ";" not in line]
-    missing = [f'"{line}"' for line in needed if not _is_installed(re.split(r"[^\w-]", line)[0])]
+    names = {line: re.split(r"[^\w-]", line)[0] for line in needed}
+    missing = [
+        f'"{line}"' for line, name in names.items() if not (name in optional or _is_installed(name))
+    ]
     if not missing:
         return ""
     return f"The lessons need more packages. Install them with: pip install {' '.join(missing)}"
@@ -51,10 +56,11 @@ def describe(problems: list[str]) -> str:
     verdict = f"NOT READY: {'; '.join(problems)}" if problems else "Ready"
     torch_version = _version("torch")
     untested = "" if versions.is_tested(torch_version) else " (untested)"
+    lab = f"JupyterLab {_version('jupyterlab')}, " if _is_installed("jupyterlab") else ""
     return (
         f"{verdict} | autograd-clinic {_version('autograd-clinic')}, "
         f"PyTorch {torch_version}{untested}, Python {platform.python_version()}, "
-        f"JupyterLab {_version('jupyterlab')}, {platform.system()} {platform.machine()}"
+        f"{lab}{platform.system()} {platform.machine()}"
     )
 
 

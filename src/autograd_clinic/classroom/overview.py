@@ -18,8 +18,11 @@ _MARKS = {
 }
 
 
-def overview(folder: Path | None) -> dict[str, str]:
-    """What is solved in each lesson, and where to go on, in the formats of a cell's output."""
+def overview(folder: Path | None, lessons_at: str | None = "") -> dict[str, str]:
+    """What is solved in each lesson, and where to go on, in the formats of a cell's output.
+
+    `lessons_at` is the address of the lessons' folder, if it is not the page's. None gives no links.
+    """
     learner, course, warning = Learner(""), lessons(), ""
     if folder:
         try:
@@ -35,7 +38,7 @@ def overview(folder: Path | None) -> dict[str, str]:
 
     html = f"<p>{escape(warning)}</p>" if warning else ""
     if learner.history.attempts:
-        html += _overview(learner, course)
+        html += _overview(learner, course, lessons_at)
     else:
         html += "<p>No exercise had been checked when this cell last ran. Run it to refresh.</p>"
     return {
@@ -44,11 +47,11 @@ def overview(folder: Path | None) -> dict[str, str]:
     }
 
 
-def _overview(learner: Learner, course: list[Lesson]) -> str:
+def _overview(learner: Learner, course: list[Lesson], lessons_at: str | None) -> str:
     advice = f"<b>{progress_report.ALL_SOLVED}</b>"
     if place := learner.next_exercise(course):
         lesson, exercise = place
-        advice = f"<b>Go on in {_link(lesson)}.</b> The next exercise is {exercise}."
+        advice = f"<b>Go on in {_link(lesson, lessons_at)}.</b> The next exercise is {exercise}."
     shown = [
         lesson
         for position, lesson in enumerate(course)
@@ -56,15 +59,16 @@ def _overview(learner: Learner, course: list[Lesson]) -> str:
     ]
     legend = f"{_mark('solved')} solved, {_mark('tried')} tried, {_mark('not tried')} not tried"
     when = f"As of {datetime.now():%d %B, %H:%M}: run the cell again to refresh."
-    return f"<p>{advice}</p>{_rows(learner, shown)}<p><small>{legend}. {when}</small></p>"
+    rows = _rows(learner, shown, lessons_at)
+    return f"<p>{advice}</p>{rows}<p><small>{legend}. {when}</small></p>"
 
 
-def _rows(learner: Learner, course: list[Lesson]) -> str:
+def _rows(learner: Learner, course: list[Lesson], lessons_at: str | None) -> str:
     width = _MARK_WIDTH * max(len(lesson.exercises) for lesson in course) + 8
     rows = (
         f'<div><span style="display: inline-block; width: {width}px">'
         f"{''.join(_mark(learner.status(number), number) for number in lesson.exercises)}"
-        f"</span>{_link(lesson)}</div>"
+        f"</span>{_link(lesson, lessons_at)}</div>"
         for lesson in course
     )
     return "".join(rows)
@@ -76,5 +80,9 @@ def _mark(status: str, exercise: str = "") -> str:
     return f'<b style="{style}" title="{exercise} {status}">{sign}</b>'
 
 
-def _link(lesson: Lesson) -> str:
-    return f'<a href="{lesson.name}.ipynb">{escape(lesson.title)}</a>'
+def _link(lesson: Lesson, lessons_at: str | None) -> str:
+    if lessons_at is None:
+        return escape(lesson.title)
+    # Colab shows each output in a frame, inside which a lesson can't open.
+    target = ' target="_blank"' if lessons_at else ""
+    return f'<a href="{escape(lessons_at)}{lesson.name}.ipynb"{target}>{escape(lesson.title)}</a>'

@@ -11,6 +11,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from autograd_clinic.resources import BEFORE_UPDATE, FIRST_LESSON
+from autograd_diagnosis.launch.output import write_whole
 
 NAME = "progress.jsonl"
 LOCK = ".progress.lock"
@@ -56,7 +57,6 @@ def append(folder: Path, exercise: str, passed: bool, answer: str = "", code: st
     answer = "" if passed else " ".join(answer.split())[:LONGEST_ANSWER]
     code_hash = hashlib.sha256(code.encode(errors="replace")).hexdigest()[:8] if code else ""
     attempt = Attempt(now, exercise, passed, answer, code_hash)
-    line = json.dumps({"version": VERSION, **asdict(attempt)})
     with contextlib.ExitStack() as stack:
         # Windows needs the lock. Elsewhere an append is atomic, so it works without one.
         with contextlib.suppress(OSError, NotImplementedError):
@@ -65,7 +65,20 @@ def append(folder: Path, exercise: str, passed: bool, answer: str = "", code: st
         file.seek(max(file.tell() - 1, 0))
         # A line that a crash cut short must not take this one with it.
         start = "" if file.read(1) in (b"", b"\n") else "\n"
-        file.write(f"{start}{line}\n".encode())
+        file.write(f"{start}{_line(attempt)}\n".encode())
+
+
+def merge(path: Path, attempts: list[Attempt]) -> None:
+    """Adds those that the file lacks, in order of time. No line is dropped. Raises OSError."""
+    known = set(read(path).attempts) if path.exists() else set()
+    if new := [_line(attempt).encode() for attempt in attempts if attempt not in known]:
+        lines = [*(path.read_bytes().splitlines() if path.exists() else []), *new]
+        lines.sort(key=lambda line: [attempt.time for attempt in parse(line).attempts])
+        write_whole(path, b"".join(line + b"\n" for line in lines))
+
+
+def _line(attempt: Attempt) -> str:
+    return json.dumps({"version": VERSION, **asdict(attempt)})
 
 
 def read(path: Path) -> History:

@@ -28,15 +28,15 @@ def set_up() -> None:
         show_make_dot_without_dot(shell)
     if not is_tested(torch.__version__):
         oldest, newest = (f"{major}.{minor}" for major, minor in (OLDEST_TORCH, NEWEST_TORCH))
-        _remark(
+        remark(
             f"This is PyTorch {torch.__version__}, and the course is tested on {oldest} to "
             f"{newest}. If a cell does not do what the text says, try a version in that range."
         )
     # On a hub, nobody runs `copy` or `start`, which would say it.
     if (folder := learners_folder()) and (notice := updating.notice(folder)):
-        _remark(notice)
+        remark(notice)
     if "BINDER_REPO_URL" in os.environ:
-        _remark(
+        remark(
             "Binder keeps no files, and closes after 10 idle minutes. "
             "To keep your work, choose File > Download."
         )
@@ -53,12 +53,12 @@ def record_verdict(number: str, passed: bool | None, answer: str = "", code: str
     try:
         progress_file.append(folder, number, bool(passed), answer, code)
     except OSError as error:
-        _remark(f"This result was not saved in `{folder / progress_file.NAME}`: {error.strerror}.")
+        remark(f"This result was not saved in `{folder / progress_file.NAME}`: {error.strerror}.")
 
 
-def show_progress() -> None:
-    """Shows what is solved in each lesson, and where to go on."""
-    display(overview(learners_folder()), raw=True)
+def show_progress(lessons_at: str | None = "") -> None:
+    """Shows what is solved in each lesson, and where to go on. `overview` explains the argument."""
+    display(overview(learners_folder(), lessons_at), raw=True)
 
 
 def learners_folder() -> Path | None:
@@ -67,7 +67,7 @@ def learners_folder() -> Path | None:
     return progress_file.folder_for(Path(shell.starting_dir)) if shell else None
 
 
-def _remark(text: str) -> None:
+def remark(text: str) -> None:
     # HTML alone, which nbval doesn't compare: a remark about the machine is no failure.
     style = f"border-left: 4px solid {ORANGE}; padding: 4px 12px"
     display({"text/html": f'<div style="{style}">{inline_html(text)}</div>'}, raw=True)

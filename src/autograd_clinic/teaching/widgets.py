@@ -69,7 +69,9 @@ def _slider(count: int, page: Callable[[int], str], label: str, still: int, text
 def _notes(number: int) -> str:
     """Hidden notes that go above picture `number`, and the rules for when each shows."""
     # The handle was released at another number than the picture's: the kernel is busy or replaced.
-    out_of_step = f':has(.at-{number}):not(:has([aria-valuenow="{number}.0"], .noUi-active))'
+    # Only ipywidgets 8 has this handle. Colab's slider, of version 7, doesn't tell its number.
+    handle = f':has(.noUi-handle):not(:has([aria-valuenow="{number}.0"], .noUi-active))'
+    out_of_step = f":has(.at-{number}){handle}"
     return f"""<style>
 .clinic-slider :is(.gone, .waiting) {{ display: none }}
 .clinic-slider::before, .clinic-slider > ::before {{ display: none }}

@@ -30,7 +30,7 @@ def remarks(tmp_path, monkeypatch):
     said = []
     (tmp_path / FIRST_LESSON).touch()
     monkeypatch.setattr(kernel, "get_ipython", lambda: SimpleNamespace(starting_dir=tmp_path))
-    monkeypatch.setattr(kernel, "_remark", said.append)
+    monkeypatch.setattr(kernel, "remark", said.append)
     return said
 
 

@@ -264,7 +264,7 @@ def test_a_lessons_first_cell_says_it_too_since_nobody_runs_copy_on_a_hub(
 ):
     said = []
     monkeypatch.setattr(kernel, "learners_folder", lambda: folder)
-    monkeypatch.setattr(kernel, "_remark", said.append)
+    monkeypatch.setattr(kernel, "remark", said.append)
     for edition, advice in [(1, None), (2, "copy --update"), (0, "your package is older")]:
         said.clear()
         publish(edition)
