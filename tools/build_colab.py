@@ -52,8 +52,9 @@ if "" in missing:
     raise RuntimeError("The course's address is missing. Enter it as `course`, above.")
 """
 IN_COLAB = f"""\
-> **In Colab,** *File > Save a copy in Drive* keeps your answers. In a new runtime, run the first
-> cell again. Where a message says *Run All Above*, choose *Runtime > Run before*. To restart the
+> **In Colab,** run the cell above before any other, and again after a restart.
+> *File > Save a copy in Drive* keeps your answers.
+> Where a message says *Run All Above*, choose *Runtime > Run before*. To restart the
 > kernel, choose *Runtime > Restart session*. A terminal's command goes in a cell, after a `!`.
 > The practice cases are in `{COPY}`, in the Files pane, with the
 > [field guide](../docs/field-guide.md) and the [glossary](../docs/glossary.md)."""
@@ -75,14 +76,14 @@ short form of a wrong answer, and a checksum of your cell. There are two ways to
   your files beside `{COPY}`, each under a name that ends in `.jsonl`, and run the first cell.
 
 Either way, this page then shows all that you have solved, and its `{COPY}/progress.jsonl` is the
-one file to hand in. The course sends it nowhere else."""
+one file to hand in. The course sends it nowhere else. To start afresh, delete these files."""
 MENUS = {
     r"Run\s+>\s+Run\s+All\s+Above\s+Selected\s+Cell": "Runtime > Run before",
     r"Run\s+>\s+Run\s+All\s+Cells": "Runtime > Run all",
 }
 FORM_TITLES = {
     CLAIM: CLAIM.replace("# ", "# @title ", 1),
-    FOLDED: "# @title The lesson's own version. Try yours first, then run this and show its code.\n",
+    FOLDED: "# @title The lesson's own version. Run it, but try yours before you read its code.\n",
 }
 # Code comes first, so that `layers[0](x)` in it is not taken for a link.
 _CODE_OR_LINK = re.compile(
@@ -130,8 +131,10 @@ def _lesson(name: str, course: str, lessons_at: str | None) -> NotebookNode:
         lesson=name,
         failing=json.dumps(sorted(set(failing))),
     )
-    notebook.cells.insert(1, new_markdown_cell(IN_COLAB, id="in-colab"))
-    notebook.cells.insert(0, new_code_cell(first_cell, id="install", metadata={"cellView": "form"}))
+    notebook.cells[:0] = [
+        new_code_cell(first_cell, id="install", metadata={"cellView": "form"}),
+        new_markdown_cell(IN_COLAB, id="in-colab"),
+    ]
     for cell in notebook.cells:
         cell.metadata.id = cell.id  # Where Colab keeps it.
     notebook.metadata.colab = {"toc_visible": True}

@@ -34,6 +34,12 @@ def test_a_missing_package_is_named(module, part, monkeypatch, capsys):
     assert line.startswith(f"NOT READY: {part} failed (ModuleNotFoundError: import of {module}")
 
 
+def test_a_notebook_needs_no_jupyterlab_but_the_command_does(monkeypatch):
+    monkeypatch.setattr(checkup, "_is_installed", lambda name: name != "jupyterlab")
+    assert checkup.summary().startswith("Ready") and "JupyterLab" not in checkup.summary()
+    assert "jupyterlab" in checkup.find_problems()[0]
+
+
 def test_a_long_error_still_gives_one_short_line(monkeypatch):
     def fail(tensor):
         raise RuntimeError("no layout\n" * 1000)

@@ -21,7 +21,7 @@ _MARKS = {
 def overview(folder: Path | None, lessons_at: str | None = "") -> dict[str, str]:
     """What is solved in each lesson, and where to go on, in the formats of a cell's output.
 
-    `lessons_at` is the address of the lessons' folder, if it is not the page's. None gives no links.
+    `lessons_at` is the address of the lessons' folder, if not the page's own. None gives no links.
     """
     learner, course, warning = Learner(""), lessons(), ""
     if folder:
