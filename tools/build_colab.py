@@ -34,6 +34,7 @@ import sys
 wanted = {{"autograd_clinic": course, "torchviz": "torchviz<0.1", "pygraphviz": "pygraphviz>=2,<3"}}
 missing = [package for name, package in wanted.items() if not importlib.util.find_spec(name)]
 {guard}if missing:
+    print("Installing, which can take a minute.")
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", *missing]
     pip = subprocess.run(command, capture_output=True, text=True)
     if pip.returncode:

@@ -12,11 +12,13 @@ _JUPYTER_CALLS = re.compile(r"^  File .*, in run_code\n[^\n]*\n", re.DOTALL | re
 @contextmanager
 def without_jupyter_calls() -> Iterator[None]:
     """Prints the block's warnings, with one line in place of Jupyter's twenty or so calls."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
+    caught: list[warnings.WarningMessage] = []
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
             yield
-        finally:
-            for warning in caught:
-                text = _JUPYTER_CALLS.sub("  [Jupyter's own calls]\n", str(warning.message))
-                print(f"{warning.category.__name__}: {text}", flush=True)
+    finally:
+        # Only now: in Colab each print warns, and would add to the list for ever.
+        for warning in caught:
+            text = _JUPYTER_CALLS.sub("  [Jupyter's own calls]\n", str(warning.message))
+            print(f"{warning.category.__name__}: {text}", flush=True)
