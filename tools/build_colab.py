@@ -54,11 +54,14 @@ if "" in missing:
 """
 IN_COLAB = f"""\
 > **In Colab,** run the cell above before any other, and again after a restart.
-> *File > Save a copy in Drive* keeps your answers.
-> Where a message says *Run All Above*, choose *Runtime > Run before*. To restart the
-> kernel, choose *Runtime > Restart session*. A terminal's command goes in a cell, after a `!`.
-> The practice cases are in `{COPY}`, in the Files pane, with the
-> [field guide](../docs/field-guide.md) and the [glossary](../docs/glossary.md)."""
+>
+> - *File > Save a copy in Drive* keeps the answers in this notebook.
+> - The course's scripts and cases are in `{COPY}`, in the Files pane. Double-click one to edit it.
+>   Your edits are lost with the runtime, unless you download the file.
+> - *Run All Above* is *Runtime > Run before*, and restarting the kernel is
+>   *Runtime > Restart session*. A terminal's command goes in a cell, after a `!`.
+> - Look things up in the [field guide](../docs/field-guide.md) and the
+>   [glossary](../docs/glossary.md), which are in `{COPY}` too."""
 COMING_BACK = "## Stopping and coming back"
 COMING_BACK_IN_COLAB = f"""\
 {COMING_BACK}
@@ -177,6 +180,9 @@ def _relink(
             return link[0]
         path, anchor = link["path"], link["anchor"]
         lesson = path.removesuffix(".ipynb") or name
+        if lesson not in headings and "/" not in path:
+            # A neighbour, such as a script: the learner needs their own, not the repository's.
+            return f"`{COPY}/{path}`"
         if path and not repository:
             return link["label"]
         if lesson in headings:

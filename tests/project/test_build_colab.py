@@ -74,6 +74,7 @@ def test_every_link_leads_to_a_lesson_a_cell_or_a_file_of_the_repository():
                 headed = [f"scrollTo={c.metadata.id}" for c in cells if "## " in c.source]
                 assert anchor in ("", *headed), link
     assert reached > {*by_address, f"{files}docs/field-guide.md"}
+    assert "my-lessons/train_cells.py" in Page(notebooks["14_a_real_job"]).open_text
 
 
 @pytest.mark.parametrize("repository", [None, Repository.parse("https://example.org/a/b")])
