@@ -4,7 +4,8 @@ Its tensors are plain tensors with real values. As on a GPU, backward runs on au
 tensors of two devices don't mix, and reading a value waits for the device. A device is registered
 for the whole process, so `call` gives each use a process of its own.
 
-It has no sparse tensors, and a Python exception that is raised inside backward aborts its process.
+It has no sparse tensors, autocast casts only for its convolutions, and a Python exception that is
+raised inside backward aborts its process.
 """
 
 import contextlib
@@ -111,6 +112,8 @@ def _register() -> None:
         kernels.impl(operation, partial(_run, operation), "PrivateUse1")
     kernels.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
     kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
+    everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    kernels.impl("conv2d", _autocast_conv2d, "AutocastPrivateUse1")
     _libraries.extend([everything, kernels])
     # `deepcopy` clones storages, and a device that is written in Python has no allocator.
     torch.UntypedStorage.clone = _clone_storage
@@ -155,6 +158,12 @@ def _run(operation: Any, *args: Any, **kwargs: Any) -> Any:
         return originals[id(value)] if id(value) in originals else _on_device(value)
 
     return tree_map(to_device, result)
+
+
+def _autocast_conv2d(*args: Any) -> Tensor:
+    dtype = torch.get_autocast_dtype(NAME)
+    with torch.autocast(NAME, enabled=False):
+        return torch.conv2d(*(one.to(dtype) if isinstance(one, Tensor) else one for one in args))
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:

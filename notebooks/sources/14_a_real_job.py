@@ -32,7 +32,7 @@ script = own_script()
 #
 # The data is [BCCD](https://github.com/Shenggan/BCCD_Dataset): 292 photographs to train on, and 72 to
 # test on. Its photographs and labels come from cosmicad and akshaylamba, and shenggan publishes them
-# under the MIT licence. The next cell downloads them, about 10 MB, the first time only.
+# under the MIT licence. The next cell downloads them, about 8 MB, the first time only.
 
 # %% tags=["nbval-ignore-output"]
 FOLDER = bccd_folder()

@@ -7,12 +7,14 @@ import tempfile
 import zipfile
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 VARIABLE = "AUTOGRAD_CLINIC_BCCD"
 COMMIT = "d272fb14cdff6e473fafeeeba32aba5f560e9e43"
 ADDRESS = f"https://github.com/Shenggan/BCCD_Dataset/archive/{COMMIT}.zip"
 # Of the files, and not of the archive: GitHub may pack the same commit into other bytes.
 CHECKSUM = "9b9c8c784a87b6ec7f3c13089acd16228ebde5723caeb5dc0fdce78e598a52f3"
+_ABOUT_BYTES = 8_000_000
 _FILES = ("Annotations/*.xml", "ImageSets/Main/*.txt", "JPEGImages/*.jpg")
 _SPLITS = ("ImageSets/Main/trainval.txt", "ImageSets/Main/test.txt")
 
@@ -59,6 +61,7 @@ def checksum(folder: Path) -> str:
 def download(folder: Path | None = None) -> Path:
     """Puts `BCCD/` and its licence in `folder`, or in the user's cache: all of it, or nothing."""
     import pooch
+    from tqdm import tqdm
 
     folder = folder or Path(pooch.os_cache("autograd-clinic"))
     if is_bccd(folder):
@@ -73,7 +76,12 @@ def download(folder: Path | None = None) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".download-", dir=folder) as draft:
             archive = Path(draft, "bccd.zip")
-            pooch.HTTPDownloader(progressbar=True, timeout=30)(ADDRESS, str(archive), None)
+            with tqdm(
+                desc="BCCD", total=_ABOUT_BYTES, unit="B", unit_scale=True, leave=False
+            ) as bar:
+                # GitHub sends no size, and pooch would then reset a bar of its own to 0.
+                progress = SimpleNamespace(update=bar.update, reset=bar.refresh, close=bar.close)
+                pooch.HTTPDownloader(progress, timeout=30)(ADDRESS, str(archive), None)
             with zipfile.ZipFile(archive) as files:
                 files.extractall(draft)
             unpacked = Path(draft, f"BCCD_Dataset-{COMMIT}")

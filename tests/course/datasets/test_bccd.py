@@ -2,6 +2,7 @@
 
 import http.server
 import io
+import re
 import threading
 import zipfile
 
@@ -61,7 +62,8 @@ def server(published, monkeypatch):
 
 
 def test_the_first_use_downloads_with_a_progress_bar_and_the_second_does_not(server, cache, capsys):
-    assert bccd.bccd_folder() == cache and "100%" in capsys.readouterr().err
+    assert bccd.bccd_folder() == cache
+    assert re.search(r"BCCD: .* [1-9][\d.]*k/8.00M", capsys.readouterr().err)
     assert bccd.bccd_folder() == cache and server.requests == 1
     assert [path.name for path in cache.iterdir()] == ["BCCD"] and bccd.is_bccd(cache)
     assert (cache / "BCCD" / "LICENSE").read_text() == "terms"

@@ -52,7 +52,7 @@ def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def run_script(
-    script: Path, *arguments: object, after_update: Callable[[], object] = lambda: None
+    script: Path, *arguments: object, after_update: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
     """Runs the script in this process, with nothing printed, and returns its global variables."""
     with (

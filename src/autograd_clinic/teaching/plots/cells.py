@@ -30,7 +30,7 @@ def held_out_names(folder: Path) -> list[str]:
 def plot_photo(
     folder: Path, name: str, found: Detections | None = None, min_score: float = 0.3
 ) -> Figure:
-    """A photograph with its labels, beside it plain, or with what was found (in shares of a side)."""
+    """A labelled photograph, beside the plain one or what was found, whose boxes go from 0 to 1."""
     figure = fixed_figure(8.4, 3.6)
     margins = {"left": 0.01, "right": 0.99, "bottom": 0.1, "top": 0.92, "wspace": 0.03}
     left, right = figure.subplots(1, 2, gridspec_kw=margins)
