@@ -107,5 +107,7 @@ def run_all(page: Page) -> None:
             jupyterapp.commands.execute("notebook:run-all-cells");
         }"""
     )
-    last_prompt = page.locator(".jp-NotebookPanel:visible .jp-CodeCell .jp-InputPrompt").last
+    # A folded cell shows no number.
+    prompts = ".jp-NotebookPanel:visible .jp-CodeCell .jp-InputArea-prompt"
+    last_prompt = page.locator(prompts).last
     expect(last_prompt).to_have_text(re.compile(r"\d"), timeout=900_000)
