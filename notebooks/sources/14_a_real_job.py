@@ -174,8 +174,8 @@ with diagnose() as run:
 run.gradients
 
 # %% [markdown]
-# Which weights get no gradient, and what do they have in common? (`run.findings` and `run.remarks`
-# may tell you more than you want to know yet.)
+# Which weights get no gradient, and what do they have in common? (Leave `run.findings` for later: it
+# gives the next exercise away.)
 
 # %% tags=["script-check"]
 check("14.3")
@@ -202,15 +202,14 @@ check("14.3")
 # ## Exercise 4: watch the memory (10 minutes)
 #
 # Each epoch does the same work. So the `RAM` column, which is this kernel's memory, should stay level,
-# give or take a megabyte or two. A leak of a few megabytes in each epoch looks harmless here, but real
-# jobs have epochs a thousand times as long.
+# give or take a megabyte or two. Memory that leaks goes up in uneven steps, and never comes back.
 
 # %%
 script = script_after("14.3")
 # %run "{script}" --epochs 4
 
 # %% [markdown]
-# A long run would end with the system killing the kernel, and no traceback. What does the script keep
+# That looks harmless here, but a real job can be a thousand times as long. It would end with the system killing the kernel, and no traceback. What does the script keep
 # from one batch to the next? Its variables are here to look at.
 
 # %% tags=["script-check"]
@@ -225,7 +224,7 @@ check("14.4")
 
 # %% [markdown] tags=["hint"]
 # `loss` is made anew for each batch, so its old graph goes. Which variable is computed from its own
-# earlier value? Count the nodes behind it with [lesson 2's `nodes_behind`](02_hourglass.ipynb#Look).
+# earlier value? Copy `nodes_behind` from [lesson 2](02_hourglass.ipynb#Look), and count its nodes.
 
 # %% [markdown] tags=["solution"]
 # ```diff
@@ -311,7 +310,8 @@ script = script_after("14.5")
 # %run "{script}"
 
 # %% tags=["claim"]
-assert score >= 0.8 or not IS_BCCD, "The target is 0.80. Did it run to its end?"
+if IS_BCCD:
+    assert score >= 0.8, "The target is 0.80. Compare your edits with the solutions."
 
 # %% [markdown]
 # Here is what it finds in the test photographs. Some of its "mistakes" are cells that nobody labelled.
@@ -367,14 +367,15 @@ if IS_BCCD:
     assert rows[2][1] < 0.2 < rows[0][1] < mended_score, "Both should cost some score."
 
 # %% [markdown]
-# The first of these is the one to fear. A score near zero makes you look, and so does a kernel that
+# Exercise 3's fault is the one to fear. A score near zero makes you look, and so does a kernel that
 # dies. But a score that is only disappointing gets blamed on the data, or on the learning rate.
 #
 # ### With a GPU: the full-size network
 #
-# `--full` trains the network of the paper: Darknet-53, on 416×416 pixels. That is where float16 pays,
-# in memory and in time. It is too much for a CPU, and it starts from random weights, so give it many
-# more epochs. If you have a GPU, run this in a new cell:
+# `--full` trains the network of the paper: Darknet-53, on 416×416 pixels. Large convolutions on a GPU
+# are where float16 pays: [PyTorch's recipe](https://pytorch.org/tutorials/recipes/recipes/amp_recipe.html)
+# expects two to three times the speed for its own example. This network is too much for a CPU, and we
+# have not measured its score. If you have a GPU, run this in a new cell:
 #
 # ```python
 # %run train_cells.py --full --epochs 60
@@ -390,7 +391,7 @@ if IS_BCCD:
 # - [x] A tensor with a graph that was made before step 2, and is used in it. :: Its graph was freed
 #   by step 1. See [lesson 2](02_hourglass.ipynb#Look).
 # - [ ] A missing `zero_grad()`. :: That clears `.grad`, and has nothing to do with the graph.
-# - [ ] An in-place operation. :: That gives the other message.
+# - [ ] A write that overwrites a saved tensor. :: That gives the other message.
 
 # %% [markdown] tags=["quiz"]
 # **2. A distance is `(a - b).pow(2).sum().sqrt()`. The loss is finite, and the gradient is NaN. When?**
@@ -418,7 +419,7 @@ if IS_BCCD:
 # - [ ] Keep it, with `retain_graph=True`. :: The update overwrites weights that the old graph saved.
 
 # %% [markdown] tags=["quiz"]
-# **5. A module keeps its layers in a plain Python list. On the CPU, what happens to them?**
+# **5. A module keeps some of its layers in a plain Python list. On the CPU, what happens to them?**
 #
 # - [x] They get gradients, and never move. :: `parameters()` doesn't find them, so the optimizer
 #   doesn't hold them. See [lesson 12](12_weights_that_never_move.ipynb#Look).
@@ -443,7 +444,8 @@ if IS_BCCD:
 # - [ ] `retain_graph=True`. :: That only keeps the saved tensors.
 
 # %% [markdown] tags=["quiz"]
-# **8. You compute a frozen backbone's features once, before the loop. What else do you need?**
+# **8. You compute a backbone's features once, before the loop. You don't train it, but its weights
+# still require grad. What else do you need?**
 #
 # - [ ] `backbone.eval()`, and nothing more. :: That changes BatchNorm and dropout. The graph is
 #   still recorded.

@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import os
+import runpy
 
 import nbformat
 import pytest
@@ -71,6 +72,14 @@ def test_only_the_mended_script_learns_to_find_drawn_cells(tmp_path):
         (tmp_path / JOB_SCRIPT).write_text(mended_text(solved))
         scores.append(run_script(tmp_path / JOB_SCRIPT, "--data", data, "--epochs", 8)["score"])
     assert scores[0] > 0.8 > 0.3 > scores[1]
+
+
+def test_the_full_size_network_has_the_papers_grids(tmp_path):
+    (tmp_path / JOB_SCRIPT).write_text(mended_text(EXERCISES))
+    names = runpy.run_path(str(tmp_path / JOB_SCRIPT))
+    with torch.device("meta"):
+        outputs = names["Detector"](names["DARKNET_53"], 2)(torch.zeros(1, 3, 416, 416))
+    assert [output.shape for output in outputs] == [(1, 3, grid, grid, 8) for grid in (13, 26, 52)]
 
 
 def test_a_device_that_is_not_there_is_refused_by_name(monkeypatch):

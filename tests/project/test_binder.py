@@ -50,3 +50,13 @@ def test_the_pins_are_in_the_form_that_repo2docker_reads_and_match_run_py():
 def test_start_runs_its_command_on_one_thread():
     command = ["/bin/bash", ROOT / "binder/start", shutil.which("printenv"), "OMP_NUM_THREADS"]
     assert subprocess.check_output(command, env={"OMP_NUM_THREADS": "64"}) == b"1\n"
+
+
+@pytest.mark.skipif(not Path("/bin/bash").exists(), reason="binder/start is a bash script")
+def test_start_names_the_photographs_only_if_the_image_has_them(tmp_path):
+    command = ["/bin/bash", ROOT / "binder/start", shutil.which("printenv"), "AUTOGRAD_CLINIC_BCCD"]
+    variables = {"NB_PYTHON_PREFIX": str(tmp_path)}
+    assert subprocess.run(command, env=variables).returncode == 1
+    (tmp_path / "share/bccd/BCCD").mkdir(parents=True)
+    assert subprocess.check_output(command, env=variables, text=True) == f"{tmp_path}/share/bccd\n"
+    assert 'download "$NB_PYTHON_PREFIX/share/bccd"' in (ROOT / "binder/postBuild").read_text()

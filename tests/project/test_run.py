@@ -125,6 +125,20 @@ def test_commands_and_their_arguments_are_passed_on(monkeypatch):
     assert run.main(["tets"]) == 2
 
 
+def test_download_brings_the_photographs_and_the_course_then_finds_them(monkeypatch, tmp_path):
+    monkeypatch.setattr(run, "download", lambda: None)
+    monkeypatch.setattr(run, "set_up", lambda for_developers: None)
+    monkeypatch.setattr(run, "hand_over", lambda command: command)
+    monkeypatch.setattr(run, "PHOTOGRAPHS", str(tmp_path))
+    monkeypatch.delenv("AUTOGRAD_CLINIC_BCCD")
+    assert run.main(["download"]) == ["autograd_clinic", "download", str(tmp_path)]
+    run.main([])
+    assert "AUTOGRAD_CLINIC_BCCD" not in os.environ
+    (tmp_path / "BCCD").mkdir()
+    run.main([])
+    assert os.environ["AUTOGRAD_CLINIC_BCCD"] == str(tmp_path)
+
+
 def write_wheel(folder, name, version, code="", needs=""):
     folder.mkdir(exist_ok=True)
     info = f"{name}-{version}.dist-info"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-SIZE = (320, 240)
+SIZE = (640, 480)
 BACKGROUND = (215, 205, 195)
 # Each kind's colour, and its side as a share of the picture's.
 KINDS = {
@@ -33,7 +33,7 @@ def write_smears(folder: Path, train: int, test: int, flawed: int = 0) -> Path:
             ImageDraw.Draw(picture).ellipse(box, colour)
             cells.append(_cell_xml(kind, box))
         if index < flawed:
-            cells.insert(1, _cell_xml("RBC", [100, 70, 100, 70]))
+            cells.insert(1, _cell_xml("RBC", [200, 140, 200, 140]))
         picture.save(root / f"JPEGImages/{name}.jpg", quality=90)
         size = f"<size><width>{SIZE[0]}</width><height>{SIZE[1]}</height></size>"
         xml = f"<annotation>{size}{''.join(cells)}</annotation>"

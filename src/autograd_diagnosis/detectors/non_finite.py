@@ -78,6 +78,8 @@ class NonFiniteDetector(Detector):
                 continue
             if not optimizer.steps and any(weight.updated for weight in optimizer.weights):
                 continue  # The program updates them by hand.
+            if not any(weight.backwards for weight in optimizer.weights):
+                continue  # Whatever its gradients are, they were left by an earlier run.
             seen = values.ranges_of([weight.grad for weight in weights_of(alive)])
             if not values.severity(seen):
                 self._never_stepped = None

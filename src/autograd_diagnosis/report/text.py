@@ -38,10 +38,13 @@ def html_table(rows: Sequence[Sequence[str]], marked: Sequence[Sequence[str]]) -
     lines = []
     for index, cells in enumerate(rows):
         tag = "td" if index else "th"
-        start = (
-            f'<{tag} style="text-align:left;overflow-wrap:anywhere;{_MARK * (cells in marked)}">'
-        )
-        lines.append(f"<tr>{''.join(f'{start}{html.escape(cell)}</{tag}>' for cell in cells)}</tr>")
+        row = ""
+        for cell in cells:
+            # Only a long name may break: a narrow column would split every number too.
+            wrap = "anywhere" if re.search(r"\S{16}", cell) else "normal"
+            style = f"text-align:left;overflow-wrap:{wrap};{_MARK * (cells in marked)}"
+            row += f'<{tag} style="{style}">{html.escape(cell)}</{tag}>'
+        lines.append(f"<tr>{row}</tr>")
     return f'<table style="margin-left:0;table-layout:auto">{"".join(lines)}</table>'
 
 

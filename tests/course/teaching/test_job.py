@@ -68,18 +68,24 @@ RIGHT = [
     ("14.5", (RESHAPE, "out.permute(0, 2, 3, 1).unflatten(3, (3, 8)).movedim(3, 1)")),
     ("14.5", (RESHAPE, "out.view(n, 8, 3, rows, columns).permute(0, 2, 3, 4, 1)", "bias[::8]", "bias[:3]")),
     ("14.5", (IN_LOSS, f"output, has_object = {UNSCRAMBLE.format('output')},", IN_VALIDATION, f"[{UNSCRAMBLE.format('out')} for")),
+    ("", ("    seen, smoothed", "    print(model(torch.zeros(2, 3, side, side))[0].shape)\n    seen, smoothed")),
+    ("", ("        ram, took", "        validate(model, test, device)\n        ram, took")),
     ("", ("DataLoader(train, 4", "DataLoader(train, 16", "AdamW", "SGD")),
     ("", ("    torch.manual_seed(0)", "    torch.autograd.set_detect_anomaly(True)  # café")),
 ]
 WRONG = [
     ("14.1", (".backward()", ".backward(retain_graph=True)"), "earlier batch"),
-    ("14.1", (HOOK, "self.maps.append(out.detach())"), "an old tensor is read"),
-    ("14.1", (HOOK, "self.maps.append(out.detach())", "self.maps[1 - i]", "self.maps.pop()"), "path is cut"),
+    ("14.1", (HOOK, "self.maps.append(out.detach())"), "reads an old tensor"),
+    ("14.1", (HOOK, "self.maps.append(out.detach())", "self.maps[1 - i]", "self.maps.pop()"), "path is now cut"),
     ("14.1", ("self.maps[1 - i]", "self.maps[-1 - i]"), "still grows"),
     ("14.2", (BACKWARD, f"            if not loss.isfinite():\n                continue\n{BACKWARD}"), "skipped"),
     ("14.2", (BACKWARD, f"            loss = loss.nan_to_num()\n{BACKWARD}"), "NaN"),
     ("14.2", (BACKWARD, f"            assert loss.isfinite()\n{BACKWARD}"), "stops"),
     ("14.2", ("96, 8e-3", "96, 1e-4"), "NaN"),
+    ("14.2", (BOX, f"                if x2 > x1:\n    {BOX}"), "wrong class"),
+    ("14.2", (BOX, f"                if x2 == x1:\n                    break\n{BOX}"), "now lost"),
+    ("14.2", (BOX, f"                if y2 - y1 < 50:\n                    continue\n{BOX}"), "now lost"),
+    ("14.3", (BLOCK, "self.norm(self.conv(x))"), "lost its activations"),
     ("14.3", (NORM, ""), "fewer weights"),
     ("14.3", (NORM, NORM.replace(")", ").requires_grad_(False)")), "never"),
     ("14.3", (BLOCK, "self.act(nn.BatchNorm2d(self.conv.out_channels)(self.conv(x)))"), "never"),
@@ -102,7 +108,7 @@ WRONG = [
 @pytest.mark.parametrize(("number", "edits"), RIGHT)
 def test_another_right_answer_passes(number, edits):
     verdict = judge_script(number or "14.5", answer(number, *edits))
-    assert verdict.passed and verdict.message.endswith("No fault is left."), verdict
+    assert verdict.passed and "No fault is left" in verdict.message, verdict
     assert not torch.is_anomaly_enabled()
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from autograd_clinic import diagnose
 from autograd_diagnosis.trace import values
 
 LOOP = "for step in range(3):\n    update({})"
@@ -389,3 +390,19 @@ def test_an_expanded_tensor_is_measured_without_a_copy():
     with torch.profiler.profile(profile_memory=True) as profile:
         assert values.ranges_of([mask]) == [(-torch.inf, 0)]
     assert max(event.cpu_memory_usage for event in profile.events()) < 1000
+
+
+def test_nan_that_an_earlier_run_has_left_in_another_model_is_no_fault():
+    def train(steps, factor):
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (model(torch.randn(4, 2)).square().mean() * factor).backward()
+            optimizer.step()
+        return optimizer
+
+    optimizer = train(1, torch.nan)
+    with diagnose() as run:
+        train(60, 1.0)
+    assert optimizer.param_groups[0]["params"][0].grad.isnan().all() and not run.findings

@@ -1,1 +1,1 @@
-"""Lesson 14: runs the learner's script, and judges it. `symptoms.py` gives the faults away."""
+"""Lesson 14: runs the learner's script, and judges it. These files give the faults away."""

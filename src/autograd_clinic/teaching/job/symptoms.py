@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader
 
 from autograd_clinic.models import yolov3
 from autograd_clinic.teaching.job.scripts import run_script
@@ -33,26 +33,10 @@ FEWEST_UPDATES, OLD_BATCHES = 8, 2
 
 @dataclass(eq=False)
 class _Batch:
-    """One forward pass in training. It lives as long as that pass's graph."""
+    """One recorded forward pass. It lives as long as that pass's graph."""
 
     number: int
     updates_before: int
-
-
-class _CutFinder(TorchFunctionMode):
-    """Looks for a batch of feature maps with no graph, in an operation that is recorded."""
-
-    def __init__(self, batch_size: int) -> None:
-        super().__init__()
-        self._batch_size, self.has_found = batch_size, False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result.requires_grad:
-            given = [one for arg in args for one in (arg if type(arg) in (list, tuple) else [arg])]
-            maps = [one for one in given if isinstance(one, Tensor) and one.ndim == 4]
-            self.has_found |= any(len(m) == self._batch_size and not m.requires_grad for m in maps)
-        return result
 
 
 class Observation:
@@ -62,18 +46,19 @@ class Observation:
         self.error: BaseException | None = None
         self.updates = 0
         self.model: nn.Module | None = None
+        self.dataset: Any = None  # that of the first DataLoader
         self.reuses_graph = self.keeps_feature_maps = self.keeps_graphs = False
         self.is_finite = self.is_aligned = True
         self._batches, self._reached, self._trained = 0, set[int](), set[int]()
-        self._images = torch.empty(0)
+        self.images = torch.empty(0)
         self._has_seen_objects = False
         self._last_outputs: dict[int, Tensor] = {}
         self._graphs: weakref.WeakSet[_Batch] = weakref.WeakSet()
         self._maps: weakref.WeakKeyDictionary[Any, _Batch] = weakref.WeakKeyDictionary()
 
     @property
-    def skips_batches(self) -> bool:
-        return len(self._reached) < self._batches
+    def passes_without_backward(self) -> int:
+        return self._batches - len(self._reached)
 
     @property
     def learns_positions(self) -> bool:
@@ -87,25 +72,12 @@ class Observation:
     def trains_every_weight(self) -> bool:
         return all(id(weight) in self._trained for weight in self.weights)
 
-    def has_whole_graph(self) -> bool:
-        """Whether each feature map that a forward pass uses has its path back to the images."""
-        assert self.model is not None
-        # Of another size than in training, so that nothing kept from then can fit.
-        count = 5 if len(self._images) == 3 else 3
-        images = torch.randn(count, *self._images.shape[1:], requires_grad=True)
-        try:
-            with _CutFinder(count) as finder:
-                self.model.train()(images)
-        except RuntimeError:
-            return False
-        return not finder.has_found
-
     def before_module(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if self.model is None and any(isinstance(one, nn.Conv2d) for one in module.modules()):
             self.model = module
-        if module is not self.model or not (module.training and torch.is_grad_enabled()):
+        if module is not self.model or not torch.is_grad_enabled():
             return
-        self._batches, self._images = self._batches + 1, inputs[0].detach()
+        self._batches, self.images = self._batches + 1, inputs[0].detach()
         if self._old_batches() != (self.keeps_feature_maps, self.keeps_graphs):
             gc.collect()  # What only a cycle keeps alive is not a leak.
             maps, graphs = self._old_batches()
@@ -129,7 +101,7 @@ class Observation:
             return
         # Weakly, since Python can't collect a cycle that goes through a graph.
         this = weakref.proxy(self)
-        number, images, arrivals = self._batches, self._images, set[int]()
+        number, images, arrivals = self._batches, self.images, set[int]()
         if is_prediction:
             batch = output.grad_fn.metadata["batch"] = _Batch(number, self.updates)  # type: ignore[index]
             self._graphs.add(batch)
@@ -176,7 +148,12 @@ def observe(script: Path, data: Path, epochs: int) -> Observation:
         seen.before_detect(outputs)
         return detect(outputs, *args, **kwargs)
 
+    def make_loader(*args: Any, make: Any = DataLoader.__init__, **kwargs: Any) -> None:
+        make(*args, **kwargs)
+        seen.dataset = args[0].dataset if seen.dataset is None else seen.dataset
+
     with (
+        patch.object(DataLoader, "__init__", make_loader),
         register_module_forward_pre_hook(seen.before_module),
         register_module_forward_hook(seen.after_module),
         register_optimizer_step_pre_hook(seen.before_update),

@@ -13,7 +13,7 @@ import torch
 from autograd_clinic.datasets.smears import write_smears
 from autograd_clinic.resources import JOB_SCRIPT, LESSONS
 from autograd_clinic.teaching.checking.exercise import Verdict
-from autograd_clinic.teaching.job import scripts, symptoms
+from autograd_clinic.teaching.job import probes, scripts, symptoms
 from autograd_clinic.teaching.job.scripts import EXERCISES
 from autograd_clinic.teaching.judging.recorder import isolated
 from autograd_diagnosis.session import diagnose
@@ -21,6 +21,7 @@ from autograd_diagnosis.session import diagnose
 # The silent faults can be mended in any order.
 STOPPERS = EXERCISES[:2]
 USED_BY_THE_LESSON = ("model", "device", "found", "score")
+NONE_LEFT = "No fault is left, of the five that it came with. A whole run will tell the score."
 PRAISE = {
     "14.1": "The script runs on, and each step has a graph of its own.",
     "14.2": "Every batch has a finite gradient.",
@@ -41,7 +42,7 @@ def judge_script(number: str, script: Path) -> Verdict:
     if found.own_fault:
         return found.own_fault
     left = len(found.faults)
-    count = {0: "No fault is left.", 1: "1 fault is left."}.get(left, f"{left} faults are left.")
+    count = {0: NONE_LEFT, 1: "1 fault is left."}.get(left, f"{left} faults are left.")
     if script.read_bytes().splitlines() == (LESSONS / JOB_SCRIPT).read_bytes().splitlines():
         return Verdict(None, f"{count} Edit `{JOB_SCRIPT}`, save it, and run this check again.")
     if first := next((one for one in STOPPERS if one < number and one in found.faults), None):
@@ -105,25 +106,30 @@ def _examine(script: Path, folder: Path) -> Examination:
     faults = {}
     if seen.reuses_graph:
         faults["14.1"] = "A backward pass still reaches the graph of an earlier batch."
-    elif not seen.has_whole_graph():
-        faults["14.1"] = "The error is gone, but a gradient path is cut, or an old tensor is read."
+    elif reason := probes.path_fault(seen.model, seen.images):
+        faults["14.1"] = f"The error is gone, but {reason}."
     elif seen.keeps_feature_maps:
         faults["14.1"] = "The error is gone, but its holder still grows with each batch."
     elif seen.error:
         return Examination(own_fault=_stopped(seen.error, script))
 
-    flawed = symptoms.observe(script, write_smears(folder / "flawed", 16, 4, flawed=4), epochs // 2)
+    flawed_data = write_smears(folder / "flawed", train=20, test=4, flawed=4)
+    flawed = symptoms.observe(script, flawed_data, epochs)
     if not flawed.is_finite:
         faults["14.2"] = "A gradient still turns NaN or infinite."
     elif flawed.error and not seen.error:
         faults["14.2"] = "The script stops at a bad batch, and the cause is still there."
-    elif flawed.skips_batches:
+    elif flawed.passes_without_backward > seen.passes_without_backward:
         faults["14.2"] = "A whole batch is skipped, and the cause is still there."
+    elif probes.loses_labels(flawed.dataset, at_least=20 - 4):
+        faults["14.2"] = "The loss is finite, but good boxes are now lost, or get the wrong class."
 
     if not seen.trains_every_weight:
         faults["14.3"] = "Some weights never get a gradient, or are never updated."
     elif sum(weight.numel() for weight in seen.weights) < _original_size():
         faults["14.3"] = "The network has fewer weights than it had. Keep all its layers."
+    elif "14.1" not in faults and probes.is_linear(seen.model, seen.images):
+        faults["14.3"] = "Every weight learns, but the network has lost its activations."
     if seen.keeps_graphs:
         faults["14.4"] = "Old graphs still stay alive."
     if not seen.learns_positions:
@@ -146,9 +152,10 @@ def _plain_run(script: Path, data: Path, faults: dict[str, str]) -> Verdict | No
         )
         return Verdict(False, message, str(finding.culprit or ""), str(finding.cause))
     if missing := [name for name in USED_BY_THE_LESSON if name not in names]:
-        return Verdict(
-            None, f"The lesson reads the script's global `{missing[0]}`. Keep that name."
+        message = (
+            f"The lesson reads the script's `{missing[0]}`. Keep it global, outside any function."
         )
+        return Verdict(None, message)
     return None
 
 
