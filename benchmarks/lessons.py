@@ -4,6 +4,7 @@ python -m benchmarks.lessons [--twice] [--seed N] [NAME...]
 """
 
 import argparse
+import re
 import sys
 
 import nbformat
@@ -25,7 +26,7 @@ def measure(name: str, notebook: nbformat.NotebookNode, twice: bool) -> bool:
     # The style of the progress bar tells which cells showed one.
     quiet = [
         seconds
-        for index, seconds in run.cell_seconds.items()
+        for index, seconds in run.silent_seconds.items()
         if not any("height: 10px" in str(output) for output in notebook.cells[index].outputs)
     ]
     error = "" if run.first_error_at is None else f"{run.first_error_at:.0f}"
@@ -43,7 +44,7 @@ def measure(name: str, notebook: nbformat.NotebookNode, twice: bool) -> bool:
 
 def score_tables(notebook: nbformat.NotebookNode) -> list[str]:
     """What the cells print that assert a training target."""
-    cells = [cell for cell in notebook.cells if "run to its end" in cell.source]
+    cells = [cell for cell in notebook.cells if re.search("run to its end|mAP on", cell.source)]
     outputs = [output for cell in cells for output in cell.get("outputs", [])]
     return [output.data["text/plain"] for output in outputs if "<table" in str(output)]
 

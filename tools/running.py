@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
 
 import psutil
 from nbclient import NotebookClient
@@ -49,14 +51,23 @@ class Measurements:
     peak_mb: float = 0.0
     first_error_at: float | None = None
     slowest_slider: float = 0.0
-    cell_seconds: dict[int, float] = field(default_factory=dict)
+    # For each cell, the longest time in which it showed nothing new.
+    silent_seconds: dict[int, float] = field(default_factory=dict)
+
+
+class _TimingClient(NotebookClient):
+    message_times: list[float]
+
+    def process_message(self, *args: Any) -> Any:
+        self.message_times.append(time.perf_counter())
+        return super().process_message(*args)
 
 
 def run_notebook(notebook: NotebookNode, twice: bool = False) -> Measurements:
     """Fills in the outputs. Raises if a cell fails untagged, or is tagged and does not fail."""
     measured = Measurements()
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    client = NotebookClient(
+    client = _TimingClient(
         notebook, timeout=900, record_timing=False, store_widget_state=False, coalesce_streams=True
     )
     started = time.perf_counter()
@@ -68,13 +79,14 @@ def run_notebook(notebook: NotebookNode, twice: bool = False) -> Measurements:
         for index, cell in enumerate(notebook.cells):
             if cell.cell_type != "code":
                 continue
-            cell_started = time.perf_counter()
+            client.message_times = [time.perf_counter()]
             for _ in range(1 + twice):
                 client.execute_cell(cell, index, client.code_cells_executed + 1)
                 failed = any(output.output_type == "error" for output in cell.outputs)
                 if "raises-exception" in cell.metadata.get("tags", []) and not failed:
                     raise RuntimeError(f"This cell should raise, and did not:\n{cell.source}")
-            measured.cell_seconds[index] = time.perf_counter() - cell_started
+            gaps = (after - before for before, after in pairwise(client.message_times))
+            measured.silent_seconds[index] = max(gaps, default=0)
             if failed and measured.first_error_at is None:
                 measured.first_error_at = time.perf_counter() - started
         measured.seconds = time.perf_counter() - started
