@@ -17,6 +17,7 @@ from autograd_clinic.datasets.bccd import bccd_folder, is_bccd
 from autograd_clinic.teaching import Progress, browse, check, set_up, show, table
 from autograd_clinic.teaching.job.scripts import EXERCISES, mended_copy, own_script
 from autograd_clinic.teaching.job.scripts import release_memory, run_script
+from autograd_clinic.teaching.job.scripts import run_a_few_updates
 from autograd_clinic.teaching.job.verdicts import script_after
 from autograd_clinic.teaching.plots import cells as plots
 
@@ -129,9 +130,6 @@ script = script_after("14.1")
 # work backwards from there. (On CUDA the scaler skips such an update, so the weights survive, and
 # only the log shows the fault.)
 
-# %% tags=["test"]
-assert not smoothed.isfinite(), "The second fault should show in the first epoch."
-
 # %% tags=["script-check"]
 check("14.2")
 
@@ -169,13 +167,16 @@ check("14.2")
 # %% tags=["nbval-ignore-output"]
 script = script_after("14.2")
 with diagnose() as run:
-    run_script(script, "--epochs", 1)
+    run_a_few_updates(script, 12)
 
 run.gradients
 
 # %% [markdown]
 # Which weights get no gradient, and what do they have in common? (Leave `run.findings` for later: it
 # gives the next exercise away.)
+
+# %% tags=["test"]
+assert "no gradient" in str(run.gradients), "The table should show the third fault."
 
 # %% tags=["script-check"]
 check("14.3")
@@ -498,6 +499,9 @@ if IS_BCCD:
 # and keep [the method](09_your_own_code.ipynb#The-method) at hand.
 
 # %% tags=["test"]
+log = run_script(mended_copy(["14.1"]), "--epochs", 1)["smoothed"]
+assert not log.isfinite(), "The second fault should show in the first epoch."
+
 # The leak changes no gradient.
 whole = run_script(mended_copy(EXERCISES), "--epochs", 1)["model"]
 leaking = run_script(mended_copy(["14.1", "14.2", "14.3", "14.5"]), "--epochs", 1)[

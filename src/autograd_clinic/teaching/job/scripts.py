@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc
 import io
+import itertools
 import runpy
 import sys
 import tempfile
@@ -61,6 +62,22 @@ def run_script(
         register_optimizer_step_post_hook(lambda *_: after_update()),
     ):
         return runpy.run_path(str(script), run_name="__main__")
+
+
+def run_a_few_updates(script: Path, count: int) -> None:
+    """Ends the script after `count` updates of the weights."""
+    updates = itertools.count(1)
+
+    def stop_at_count() -> None:
+        if next(updates) == count:
+            raise _Enough
+
+    with contextlib.suppress(_Enough):
+        run_script(script, after_update=stop_at_count)
+
+
+class _Enough(BaseException):
+    """Not an Exception, which the script might catch."""
 
 
 def release_memory() -> None:
