@@ -71,6 +71,7 @@ def test_the_outputs_suit_a_reader_with_no_kernel(name):
 @pytest.mark.parametrize("name", ALL)
 def test_links_lead_somewhere(name):
     text = "\n".join(cell.source for cell in stored(name).cells if cell.cell_type == "markdown")
+    text = re.sub(r"(?s)<pre>.*?</pre>", "", text)  # `heads[0](x)` in a diff is no link.
     assert not re.search(r"\w@\d", re.sub("`[^`]*`", "", text)), "JupyterLab links it as an address"
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
         assert target in ("", JOB_SCRIPT) or target.removesuffix(".ipynb") in ALL, target

@@ -152,7 +152,7 @@ def test_no_link_of_a_real_lesson_is_lost_in_the_copy(tmp_path):
     def links(lesson):
         cells = json.loads(lesson.read_bytes())["cells"]
         text = "\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "markdown")
-        return re.findall(r"\]\(([^)#:]+)[)#]", re.sub(r"(?s)(`+).*?\1", "", text))
+        return re.findall(r"\]\(([^)#:]+)[)#]", re.sub(r"(?s)(`+).*?\1|<pre>.*?</pre>", "", text))
 
     copying.copy_course(tmp_path)
     for original in copying.LESSONS.glob("*.ipynb"):
