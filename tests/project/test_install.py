@@ -182,7 +182,7 @@ def test_the_lessons_and_the_data_come_with_the_package(learner):
     assert data.is_relative_to(learner.home.resolve())
     for pattern in ("*.npz", "cases/*/broken.py"):
         assert len(list(data.glob(pattern))) == len(list((ROOT / "data").glob(pattern))) > 0
-    patterns = ["notebooks/*.ipynb", *GUIDES, "data/cases"]
+    patterns = ["notebooks/*.ipynb", "notebooks/train_cells.py", *GUIDES, "data/cases"]
     originals = [path for pattern in patterns for path in ROOT.glob(pattern)]
     copied = [name for name in os.listdir(learner.home / "lessons") if not name.startswith(".")]
     assert sorted(copied) == sorted(path.name for path in originals)
